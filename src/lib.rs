@@ -4,33 +4,76 @@ mod accelerate;
 mod checks;
 mod cli;
 mod cluster;
-mod descriptors;
 mod diagnose;
-mod entry;
-mod environment;
-mod exit;
 mod facts;
-mod file_limit;
-mod finding;
 #[cfg(fuzzing)]
 pub mod fuzzing;
 mod guard;
 mod launch;
-mod mask;
-mod outcome;
+mod model;
+mod monitor;
+mod placer;
 mod plan;
-mod port;
 mod report;
 mod request;
 mod scheduler;
 mod smoke;
-mod source;
 mod supervise;
-mod template;
+mod sys;
 mod text;
 mod tools;
 
-pub use entry::main;
+use std::ffi::OsString;
+
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+use crate::cli::Invocation;
+use crate::facts::gpu;
+use crate::model::environment::Environment;
+use crate::model::exit;
+
+const LOG_VARIABLE: &str = "GPULAUNCH_LOG";
+
+/// Runs gpulaunch with this process's arguments and environment, and returns its exit code.
+///
+/// It takes over the process's signals and children, and starts its helpers by running the current
+/// executable again, so it must be all that `main` does.
+pub fn main() -> u8 {
+    let arguments: Vec<OsString> = std::env::args_os().collect();
+    match arguments.get(1).and_then(|first| first.to_str()) {
+        Some(gpu::PROBE_ARGUMENT) => return gpu::probe_main(&arguments[2..]),
+        Some(supervise::KEEPER_ARGUMENT) => return supervise::keeper_main(),
+        _ => {}
+    }
+
+    let environment = Environment::current();
+    match cli::parse(&arguments, &environment) {
+        Ok(Invocation::Job(job)) => {
+            trace(environment.non_empty(LOG_VARIABLE).or(job.is_verbose().then(|| "debug".to_owned())));
+            launch::run(*job, environment)
+        }
+        Ok(Invocation::Tool(tool)) => tools::run(tool),
+        Ok(Invocation::RealAccelerate) => tools::shims::run_real_accelerate(&arguments[1..], &environment),
+        Err(error) => {
+            let _ = error.print();
+            if error.use_stderr() { exit::USAGE } else { exit::SUCCESS }
+        }
+    }
+}
+
+fn trace(filter: Option<String>) {
+    match filter.map(|filter| filter.parse::<Targets>()) {
+        None => {}
+        Some(Ok(targets)) => {
+            let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr);
+            tracing_subscriber::registry().with(lines.log_internal_errors(false)).with(targets).init();
+        }
+        Some(Err(error)) => {
+            report::to_stderr(&report::findings::error(&format!("{LOG_VARIABLE} is ignored: {error}")));
+        }
+    }
+}
 
 /// Property tests see the same cases on every run.
 #[cfg(test)]

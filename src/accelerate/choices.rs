@@ -9,8 +9,8 @@ use super::kind::{Kind, Origin};
 use super::route::{Route, Strategy};
 use super::table::{self, Group, Key, Scope};
 use super::value::{Entry, Value, quoted};
-use crate::finding::{Finding, codes};
-use crate::source::{Source, Sourced};
+use crate::model::finding::{Finding, codes};
+use crate::model::source::{Source, Sourced};
 use crate::text::nearest;
 
 codes! {

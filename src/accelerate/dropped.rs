@@ -8,8 +8,8 @@ use super::route::Strategy;
 use super::settings::Settings;
 use super::table::{self, Delivery, GROUPS, Group, Scope};
 use super::value::{Value, quoted};
-use crate::environment::Environment;
-use crate::finding::{Finding, codes};
+use crate::model::environment::Environment;
+use crate::model::finding::{Finding, codes};
 use crate::text::{join, printable, shell_word};
 
 codes! {

@@ -12,9 +12,9 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use super::value::{Entry, Value};
 use super::yaml;
-use crate::environment::Environment;
-use crate::finding::{Finding, codes};
-use crate::source::Source;
+use crate::model::environment::Environment;
+use crate::model::finding::{Finding, codes};
+use crate::model::source::Source;
 use crate::text::printable;
 
 codes! {

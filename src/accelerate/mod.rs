@@ -25,7 +25,7 @@ pub use file::{Config, default_config, read};
 pub use settings::{Settings, release, resolve};
 pub use variables::{Context, FIRST_DRIVER_FOR_RTX_40};
 
-use crate::source::Sourced;
+use crate::model::source::Sourced;
 
 /// The flags that were typed, by [`Flag::name`]. A switch has the value `true`.
 pub type Given = BTreeMap<String, Sourced<String>>;

@@ -3,8 +3,8 @@
 use super::choices::Choices;
 use super::file::Config;
 use super::table::Scope;
-use crate::finding::{Finding, codes};
-use crate::source::Source;
+use crate::model::finding::{Finding, codes};
+use crate::model::source::Source;
 use crate::text;
 
 codes! {

@@ -8,9 +8,9 @@ use super::route::{self, Route, Strategy};
 use super::table::{self, Scope};
 use super::value::quoted;
 use super::{Given, dropped, unknown, unsupported};
-use crate::environment::Environment;
-use crate::finding::{Finding, codes, refusal};
-use crate::source::{Source, Sourced};
+use crate::model::environment::Environment;
+use crate::model::finding::{Finding, codes, refusal};
+use crate::model::source::{Source, Sourced};
 use crate::text::printable;
 
 codes! {

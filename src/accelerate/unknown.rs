@@ -4,7 +4,7 @@ use super::file::{Config, INVALID};
 use super::route::{Route, Strategy};
 use super::table::{self, Group, OTHER_TOP_LEVEL_KEYS};
 use super::value::{Entry, Value, quoted};
-use crate::finding::{Finding, Severity, codes};
+use crate::model::finding::{Finding, Severity, codes};
 use crate::text::{count, nearest};
 
 codes! {

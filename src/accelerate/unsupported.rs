@@ -4,8 +4,8 @@ use super::choices::Choices;
 use super::route::Route;
 use super::table::Scope;
 use super::value::quoted;
-use crate::environment::Environment;
-use crate::finding::{Finding, codes};
+use crate::model::environment::Environment;
+use crate::model::finding::{Finding, codes};
 
 codes! {
     /// The job is for TPUs, Amazon SageMaker or another vendor's accelerators. gpulaunch starts workers

@@ -7,8 +7,8 @@ use std::path::Path;
 use super::route::Strategy;
 use super::settings::{Settings, release};
 use super::table::{GROUPS, Group, Key, Scope};
-use crate::environment::{Environment, Variables};
-use crate::source::{Source, Sourced};
+use crate::model::environment::{Environment, Variables};
+use crate::model::source::{Source, Sourced};
 
 /// Before this driver, peer-to-peer transfers between RTX 40 cards are broken.
 pub const FIRST_DRIVER_FOR_RTX_40: [u32; 3] = [550, 40, 7];

@@ -1,7 +1,7 @@
 //! The inherited value of `CUDA_LAUNCH_BLOCKING`.
 
 use super::Case;
-use crate::finding::{Finding, codes};
+use crate::model::finding::{Finding, codes};
 use crate::plan::LAUNCH_BLOCKING;
 
 codes! {

@@ -1,11 +1,11 @@
 //! `CUDA_VISIBLE_DEVICES` and `gpu_ids`: what was written against what the driver makes of it.
 
 use super::Case;
-use crate::environment::Environment;
 use crate::facts::gpu::{Device, Driver};
-use crate::finding::{Code, Finding, Severity, codes};
-use crate::mask::{self, Entry, Skipped};
-use crate::source::{Source, Sourced};
+use crate::model::environment::Environment;
+use crate::model::finding::{Code, Finding, Severity, codes};
+use crate::model::mask::{self, Entry, Skipped};
+use crate::model::source::{Source, Sourced};
 use crate::text::{count, join};
 
 codes! {

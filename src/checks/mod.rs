@@ -9,7 +9,7 @@ mod workers;
 
 use crate::facts::Facts;
 use crate::facts::gpu::Device;
-use crate::finding::Finding;
+use crate::model::finding::Finding;
 use crate::plan::Plan;
 use crate::request::Request;
 

@@ -1,10 +1,10 @@
 //! The number of workers against the GPUs and the machines.
 
 use super::Case;
-use crate::finding::{Finding, codes};
-use crate::mask;
+use crate::model::finding::{Finding, codes};
+use crate::model::mask;
+use crate::model::source::{Source, Sourced};
 use crate::request::{MOST_WORKERS, Workers};
-use crate::source::{Source, Sourced};
 use crate::text::count;
 
 codes! {
@@ -31,7 +31,7 @@ pub fn against_gpus(case: Case<'_>) -> Option<Finding> {
     let Case { request, facts, plan } = case;
     let asked = plan.asked.as_ref().filter(|_| plan.on_gpus)?;
     let visible = facts.gpus.visible.count().filter(|visible| *visible > 0)?;
-    let launchers = plan.part.seat.of;
+    let launchers = plan.part.gpu_share.of;
     let needed = asked.value.saturating_mul(launchers);
     let mask = request.shape.mask.as_ref();
     let seen = match (mask, request.preflight.assume_gpus) {

@@ -5,14 +5,15 @@ use std::time::Duration;
 use super::values::{Endpoint, unbracketed};
 use super::{Job, unsupported};
 use crate::accelerate::{self, Config, Given, Settings};
-use crate::environment::Environment;
-use crate::finding::{Finding, codes};
-use crate::mask;
+use crate::model::environment::Environment;
+use crate::model::finding::FindingPolicy;
+use crate::model::finding::{Finding, codes};
+use crate::model::mask;
+use crate::model::source::{Source, Sourced};
 use crate::request::{
-    Backend, Binding, ConfigFile, Logging, Mode, NodeRange, Persona, Preflight, Rendezvous, Reporting,
-    Request, Shape, Supervision, Workers,
+    Backend, Binding, CheckOptions, ConfigFile, Logging, Mode, NodeRange, Persona, RendezvousOptions,
+    Reporting, Request, Shape, Supervision, Workers,
 };
-use crate::source::{Source, Sourced};
 
 codes! {
     /// A flag of torchrun and a flag of accelerate give one setting two values, such as
@@ -110,9 +111,11 @@ impl Job {
             rendezvous,
             supervision: self.supervision(),
             logging: self.logging(),
-            preflight: Preflight {
-                allow: value(&options.allow).unwrap_or_default(),
-                strict: options.strict.is_some(),
+            preflight: CheckOptions {
+                policy: FindingPolicy {
+                    allow: value(&options.allow).unwrap_or_default(),
+                    strict: options.strict.is_some(),
+                },
                 probe_timeout: value(&options.probe_timeout).unwrap_or(PROBE_TIMEOUT),
                 assume_gpus: value(&options.assume_gpus).map(|count| count.0),
                 smoke: options.smoke.is_some(),
@@ -196,7 +199,7 @@ impl Job {
         }
     }
 
-    fn rendezvous(&self, settings: &Settings, referee: &mut Referee) -> Rendezvous {
+    fn rendezvous(&self, settings: &Settings, referee: &mut Referee) -> RendezvousOptions {
         let options = &self.options;
         let is_c10d = value(&options.rdzv_backend).is_some_and(|backend| backend != "static");
         let address = options.master_addr.clone().filter(|address| !address.value.is_empty());
@@ -212,7 +215,7 @@ impl Job {
                 None => (host.map(|host| host.map(|host| unbracketed(&host).to_owned())), port),
             };
         let conf = value(&options.rdzv_conf).unwrap_or_default();
-        Rendezvous {
+        RendezvousOptions {
             backend: if is_c10d { Backend::C10d } else { Backend::Static },
             standalone: source(&options.standalone),
             port_is_a_preference: port.is_some() && port == settings.main_process_port,
@@ -220,7 +223,7 @@ impl Job {
             port,
             run_id: value(&options.rdzv_id),
             local_addr: value(&options.local_addr).filter(|address| !address.is_empty()),
-            is_host: conf.is_host,
+            is_coordinator: conf.is_coordinator,
             join_timeout: conf.join_timeout,
             last_call_timeout: conf.last_call_timeout,
             exit_barrier_timeout: value(&options.exit_barrier_timeout),

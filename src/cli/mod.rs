@@ -17,9 +17,9 @@ pub use self::command::Tool;
 use self::options::{Options, Owner, Spec};
 use self::words::Words;
 use crate::accelerate::Given;
-use crate::environment::Environment;
+use crate::model::environment::Environment;
+use crate::model::source::{Source, Sourced};
 use crate::request::{Format, Mode, Persona, Target, TargetKind};
-use crate::source::{Source, Sourced};
 use crate::text::printable;
 
 /// Variables that stand in for an option, beside torchrun's `PET_*`.

@@ -8,8 +8,8 @@ use clap_complete::Shell;
 use nix::sys::signal::Signal;
 
 use super::values::{Endpoint, Filters, GpuCount, RendezvousSettings, StartMethod, Value};
+use crate::model::source::Sourced;
 use crate::request::{Binding, Format, NodeRange, OnHang, StreamChoice, Workers};
-use crate::source::Sourced;
 
 /// Whose option it is, which decides where else its value may come from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,7 +1,7 @@
 use proptest::prelude::*;
 
 use super::*;
-use crate::finding::Finding;
+use crate::model::finding::Finding;
 use crate::request::{Request, Workers};
 use crate::text::shell_line;
 
@@ -157,7 +157,7 @@ fn usage_errors_name_the_cause() {
 #[test]
 fn allowed_codes_add_up() {
     let line = "GPULAUNCH_ALLOW=fitted gpulaunch --allow too-few-gpus --allow gpus-hidden,mask-misread a.py";
-    assert_eq!(merged(line).0.preflight.allow.len(), 4);
+    assert_eq!(merged(line).0.preflight.policy.allow.len(), 4);
 }
 
 fn word() -> impl Strategy<Value = String> {

@@ -1,8 +1,8 @@
 //! torchrun's options that name something we do not have.
 
 use super::options::Options;
-use crate::finding::{Finding, codes};
-use crate::source::Sourced;
+use crate::model::finding::{Finding, codes};
+use crate::model::source::Sourced;
 
 codes! {
     /// An option names a part of torchrun that gpulaunch does not have: an etcd or file rendezvous, or

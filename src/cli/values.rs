@@ -9,7 +9,7 @@ use std::time::Duration;
 use clap_complete::Shell;
 use nix::sys::signal::Signal;
 
-use crate::finding::{self, Code};
+use crate::model::finding::{self, Code};
 use crate::request::{Binding, Format, MOST_WORKERS, NodeRange, OnHang, StreamChoice, Streams, Workers};
 use crate::text::join;
 
@@ -55,7 +55,7 @@ pub struct Filters(pub Vec<String>);
 pub struct RendezvousSettings {
     pub join_timeout: Option<Duration>,
     pub last_call_timeout: Option<Duration>,
-    pub is_host: Option<bool>,
+    pub is_coordinator: Option<bool>,
     pub store_type: Option<String>,
 }
 
@@ -215,7 +215,7 @@ impl Value for RendezvousSettings {
                 "last_call_timeout" => {
                     settings.last_call_timeout = Some(Duration::from_text(value).map_err(of_key)?);
                 }
-                "is_host" => settings.is_host = Some(truth(value).map_err(of_key)?),
+                "is_host" => settings.is_coordinator = Some(truth(value).map_err(of_key)?),
                 "store_type" => settings.store_type = Some(value.trim().to_lowercase()),
                 _ => {}
             }

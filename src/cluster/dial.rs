@@ -12,8 +12,8 @@ use super::host::Terms;
 use super::serve::Server;
 use super::token::{self, Challenge, Side, Token};
 use super::wire::{self, Answer, Denial, Greeting, Hello};
-use crate::finding::Finding;
-use crate::plan::role::is_loopback;
+use crate::model::finding::Finding;
+use crate::placer::is_loopback;
 
 const CONNECT_WAIT: Duration = Duration::from_secs(3);
 const ANSWER_WAIT: Duration = Duration::from_secs(10);
@@ -53,7 +53,7 @@ impl Dialler {
         let found = (meeting.host.value.as_str(), 0).to_socket_addrs();
         let addresses: Vec<_> = found.into_iter().flatten().collect();
         let all_ports = [&[meeting.port.value], meeting.spare_ports.as_slice()].concat();
-        let should_host = meeting.is_host.unwrap_or_else(|| addresses.iter().any(is_ours));
+        let should_host = meeting.is_coordinator.unwrap_or_else(|| addresses.iter().any(is_ours));
         let own_port = if should_host { self.host()? } else { None };
 
         let answer = self.call_each(&addresses, &own_port.map_or(all_ports, |port| vec![port]));
@@ -108,8 +108,8 @@ impl Dialler {
         let stranger =
             |_| Trouble::Unreachable("what listens there does not answer as gpulaunch does".to_owned());
         // Where some other service may well have the port, its silence is not worth a long wait.
-        let is_doubtful =
-            !meeting.spare_ports.is_empty() || (self.taken_since.is_some() && meeting.is_host.is_some());
+        let is_doubtful = !meeting.spare_ports.is_empty()
+            || (self.taken_since.is_some() && meeting.is_coordinator.is_some());
         let greeting: Greeting =
             read(&mut stream, if is_doubtful { TAKEN_FOR } else { ANSWER_WAIT }).map_err(stranger)?;
         if greeting.version != wire::VERSION {

@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use super::line::SILENCE;
-use super::token::Token;
 use super::wire::{Denial, VERSION};
-use crate::finding::{Finding, Severity, codes};
-use crate::plan::role::{Meeting, is_loopback};
+use crate::model::environment::TOKEN_VARIABLE;
+use crate::model::finding::{Finding, Severity, codes};
+use crate::placer::{RendezvousPlan, is_loopback};
 use crate::text::{count, listed};
 
 codes! {
@@ -45,7 +45,7 @@ codes! {
     pub NODE_SILENT = "node-silent", Cluster, Node;
 }
 
-pub fn endpoint(meeting: &Meeting) -> String {
+pub fn endpoint(meeting: &RendezvousPlan) -> String {
     let (host, port) = (&meeting.host.value, meeting.port.value);
     if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
 }
@@ -55,7 +55,7 @@ pub fn seconds(time: Duration) -> String {
 }
 
 /// Why nobody else may be coming, where the endpoint is a loopback address.
-pub fn loopback(meeting: &Meeting, severity: Severity) -> Option<Finding> {
+pub fn loopback(meeting: &RendezvousPlan, severity: Severity) -> Option<Finding> {
     let host = &meeting.host;
     is_loopback(&host.value).then(|| {
         let message = format!(
@@ -68,7 +68,7 @@ pub fn loopback(meeting: &Meeting, severity: Severity) -> Option<Finding> {
     })
 }
 
-pub fn unreachable(meeting: &Meeting, severity: Severity, why: &str, waited: Duration) -> Finding {
+pub fn unreachable(meeting: &RendezvousPlan, severity: Severity, why: &str, waited: Duration) -> Finding {
     let lead = if severity == Severity::Error { "found no roll call" } else { "waiting for the roll call" };
     let message = format!(
         "{lead} at {} (from {}) after {}: {why}",
@@ -76,9 +76,9 @@ pub fn unreachable(meeting: &Meeting, severity: Severity, why: &str, waited: Dur
         meeting.host.source,
         seconds(waited)
     );
-    let hint = match meeting.is_host {
+    let hint = match meeting.is_coordinator {
         Some(true) => "the endpoint must be an address of this node, which has rank 0",
-        Some(false) if meeting.under_srun => {
+        Some(false) if meeting.placer.starts_all_launchers => {
             "the first task of `srun` holds it: look above for why that task is late or has ended"
         }
         Some(false) => {
@@ -97,7 +97,7 @@ pub fn not_an_address(text: &str) -> Finding {
     ENDPOINT_UNREACHABLE.error(message, "give one address alone, or leave the option out")
 }
 
-pub fn denied(meeting: &Meeting, denial: Denial) -> Finding {
+pub fn denied(meeting: &RendezvousPlan, denial: Denial) -> Finding {
     let size =
         |min: u32, max: u32| if min == max { count(min, "node") } else { format!("{min} to {max} nodes") };
     let (what, hint) = match denial {
@@ -106,8 +106,8 @@ pub fn denied(meeting: &Meeting, denial: Denial) -> Finding {
             "give each job a port of its own, and all nodes of one job the same `--rdzv-id`".to_owned(),
         ),
         Denial::WrongToken => (
-            format!("does not share this launcher's {}", Token::VARIABLE),
-            format!("set {} to the same value on every node", Token::VARIABLE),
+            format!("does not share this launcher's {}", TOKEN_VARIABLE),
+            format!("set {} to the same value on every node", TOKEN_VARIABLE),
         ),
         Denial::OtherSize { min, max } => (
             format!(
@@ -125,7 +125,7 @@ pub fn denied(meeting: &Meeting, denial: Denial) -> Finding {
     TURNED_AWAY.error(format!("the roll call at {} {what}", endpoint(meeting)), hint)
 }
 
-pub fn other_version(meeting: &Meeting, theirs: u32) -> Finding {
+pub fn other_version(meeting: &RendezvousPlan, theirs: u32) -> Finding {
     let message = format!(
         "the roll call at {} speaks protocol {theirs}, and this gpulaunch speaks {VERSION}",
         endpoint(meeting)

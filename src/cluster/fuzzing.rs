@@ -6,26 +6,29 @@ use std::time::{Duration, SystemTime};
 use super::guest::Guest;
 use super::host::Terms;
 use super::line::Now;
-use super::message::{Entry, Up};
+use super::message::ToCoordinator;
 use super::net::{Connection, Origin};
 use super::switchboard::Switchboard;
 use super::token::{Challenge, Side, Token};
 use super::wire::{self, Hello};
-use crate::plan::role::{self, Role};
-use crate::request::{NodeRange, Preflight, Request};
-use crate::source::Source;
+use crate::model::finding::FindingPolicy;
+use crate::model::node::NodeInfo;
+use crate::model::source::Source;
+use crate::placer::{self, Role};
+use crate::request::{NodeRange, Request};
 
 /// Each line is a step. `0` and `1` make the rest a frame from that admitted launcher, `s` one from a
 /// stranger, and `g` one from the host to a guest. `x` cuts launcher 1 off. Any other lets time pass.
 pub fn play(script: &[u8]) {
     let mut request = Request::default();
     request.shape.nodes = Some(Source::Default.gave(NodeRange { min: 2, max: 2 }));
-    let Role::Member(meeting) = role::decide(&request, None, "host").role else {
+    let Role::MultiNode(meeting) = placer::decide(&request, None, "host").role else {
         unreachable!("two nodes meet")
     };
     let mut now = Now { ran: Duration::ZERO, wall: SystemTime::UNIX_EPOCH + Duration::from_secs(1 << 30) };
 
-    let terms = Terms { meeting: (*meeting).clone(), policy: Preflight::default(), own: [0; 16], door: None };
+    let terms =
+        Terms { meeting: (*meeting).clone(), policy: FindingPolicy::default(), own: [0; 16], door: None };
     let mut host = Switchboard::new(terms, Token::default());
     for who in 0..3_u8 {
         let (connection, nonce, job_key) = (Connection(who.into()), [7; 16], meeting.job_key.clone());
@@ -40,8 +43,8 @@ pub fn play(script: &[u8]) {
     }
     let mut guest = Guest::new(*meeting, None);
     guest.say(
-        Up::Muster {
-            entry: Entry { workers: 1, ..Entry::default() }.into(),
+        ToCoordinator::Muster {
+            entry: NodeInfo { workers: 1, ..NodeInfo::default() }.into(),
             patience: Duration::from_secs(60),
         },
         now,

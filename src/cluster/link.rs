@@ -9,35 +9,36 @@ use std::time::Duration;
 
 use super::dial::{self, Dialler, Trouble};
 use super::findings;
-use super::guest::{Action, Event, Guest};
+use super::guest::{Action, ClusterEvent, Guest};
 use super::host::Terms;
-use super::message::{Entry, MOST_WORKERS, Up, is_address};
+use super::message::{MOST_WORKERS, ToCoordinator, is_address};
 use super::net::{Activity, Connection, Net, SLOW_TICK, TICK, Waker};
 use super::serve::Server;
 use super::token::{self, Token};
-use crate::finding::{self, Finding};
-use crate::plan::role::Meeting;
-use crate::port::Held;
+use crate::model::finding::{self, Finding};
+use crate::model::node::NodeInfo;
+use crate::placer::RendezvousPlan;
 use crate::request::Request;
+use crate::sys::port::Held;
 
 const FIRST_RETRY: Duration = Duration::from_millis(10);
 const SLOWEST_RETRY: Duration = Duration::from_secs(1);
 
 enum Input {
-    Say(Up),
+    Say(ToCoordinator),
     Dialled(Result<TcpStream, Trouble>),
     Leave,
 }
 
 /// Speaks to the host from any thread.
 #[derive(Clone, Debug)]
-pub struct Voice {
+pub struct ClientSender {
     inputs: Sender<Input>,
     waker: Waker,
 }
 
-impl Voice {
-    pub fn say(&self, message: Up) {
+impl ClientSender {
+    pub fn say(&self, message: ToCoordinator) {
         self.pass(Input::Say(message));
     }
 
@@ -48,25 +49,25 @@ impl Voice {
     }
 }
 
-/// Dropping it leaves the job. Before [`Up::Ended`], the others take that for a death.
+/// Dropping it leaves the job. Before [`ToCoordinator::Ended`], the others take that for a death.
 #[derive(Debug)]
-pub struct Link {
-    meeting: Meeting,
-    voice: Voice,
+pub struct ClusterClient {
+    meeting: RendezvousPlan,
+    sender: ClientSender,
     thread: Option<JoinHandle<()>>,
     server: Arc<Mutex<Option<Server>>>,
     /// For torch's store, should rank 0 be here.
     store_port: Option<Held>,
 }
 
-impl Link {
+impl ClusterClient {
     /// `on_event` is called on the link's own thread, and must not block.
     pub fn open(
-        meeting: &Meeting,
+        meeting: &RendezvousPlan,
         request: &Request,
-        on_event: impl FnMut(Event) + Send + 'static,
+        on_event: impl FnMut(ClusterEvent) + Send + 'static,
     ) -> Result<Self, Finding> {
-        let (token, policy) = (Token::of(&request.environment), request.preflight.clone());
+        let (token, policy) = (Token::of(&request.environment), request.preflight.policy.clone());
         let terms = Terms { meeting: meeting.clone(), policy, own: token::nonce(), door: None };
         let dialler = Dialler { terms, token, server: Arc::default(), taken_since: None };
         Self::spawn(dialler, Guest::new(meeting.clone(), request.rendezvous.exit_barrier_timeout), on_event)
@@ -76,7 +77,7 @@ impl Link {
     fn spawn(
         mut dialler: Dialler,
         guest: Guest,
-        on_event: impl FnMut(Event) + Send + 'static,
+        on_event: impl FnMut(ClusterEvent) + Send + 'static,
     ) -> io::Result<Self> {
         let (meeting, server) = (dialler.terms.meeting.clone(), Arc::clone(&dialler.server));
         // With `MIN:MAX` the launcher of rank 0 may not come, so any may turn out to be first.
@@ -86,9 +87,9 @@ impl Link {
 
         let net = Net::new()?;
         let (inputs, inbox) = mpsc::channel();
-        let voice = Voice { inputs, waker: net.waker() };
+        let sender = ClientSender { inputs, waker: net.waker() };
         let (dials, wanted) = mpsc::channel::<(Duration, Option<SocketAddr>)>();
-        let results = voice.clone();
+        let results = sender.clone();
         // Nobody waits for this thread: a name lookup cannot be interrupted.
         thread::Builder::new().name("roll call dial".into()).spawn(move || {
             for (pause, address) in wanted {
@@ -107,34 +108,35 @@ impl Link {
         };
         let thread =
             thread::Builder::new().name("roll call".into()).spawn(move || visit.run(&inbox, on_event))?;
-        Ok(Self { meeting, voice, thread: Some(thread), server, store_port })
+        Ok(Self { meeting, sender, thread: Some(thread), server, store_port })
     }
 
-    /// Reports for the next attempt. [`Event::Start`] or [`Event::Refused`] follows.
-    pub fn muster(&self, mut entry: Entry) {
+    /// Reports for the next attempt. [`ClusterEvent::Start`] or [`ClusterEvent::Refused`] follows.
+    pub fn muster(&self, mut entry: NodeInfo) {
         let (good, bad): (Vec<_>, _) = self.meeting.advertised_addr.iter().partition(|text| is_address(text));
         entry.findings.extend(bad.into_iter().map(|text| findings::not_an_address(text)));
         if finding::refusal(&entry.findings).is_some() {
             // The count may be the reason, and the host would hang up on it before anyone had heard why.
             entry.workers = entry.workers.min(MOST_WORKERS);
         }
-        let entry = Entry {
+        let entry = NodeInfo {
             rank: self.meeting.rank.clone(),
             advertised_addr: good.first().map(ToString::to_string),
             store_port: self.store_port.as_ref().map(Held::number),
             ..entry
         };
-        self.voice.say(Up::Muster { entry: Box::new(entry), patience: self.meeting.join_timeout });
+        self.sender
+            .say(ToCoordinator::Muster { entry: Box::new(entry), patience: self.meeting.join_timeout });
     }
 
-    pub fn voice(&self) -> &Voice {
-        &self.voice
+    pub fn sender(&self) -> &ClientSender {
+        &self.sender
     }
 }
 
-impl Drop for Link {
+impl Drop for ClusterClient {
     fn drop(&mut self) {
-        self.voice.pass(Input::Leave);
+        self.sender.pass(Input::Leave);
         let _ = self.thread.take().map(JoinHandle::join);
         drop(self.server.lock().map(|mut server| server.take()));
     }
@@ -152,7 +154,7 @@ struct Visit {
 }
 
 impl Visit {
-    fn run(mut self, inbox: &Receiver<Input>, mut on_event: impl FnMut(Event)) {
+    fn run(mut self, inbox: &Receiver<Input>, mut on_event: impl FnMut(ClusterEvent)) {
         loop {
             let activity = self.net.wait(if self.guest.wants_connection() { TICK } else { SLOW_TICK });
             let now = self.net.now();
@@ -179,7 +181,7 @@ impl Visit {
         }
     }
 
-    fn act(&mut self, on_event: &mut impl FnMut(Event)) {
+    fn act(&mut self, on_event: &mut impl FnMut(ClusterEvent)) {
         for action in std::mem::take(&mut self.guest.actions) {
             match (action, self.connection) {
                 (Action::Send(bytes), Some(connection)) => self.net.send(connection, &bytes),

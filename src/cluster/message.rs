@@ -8,47 +8,22 @@ use std::time::Duration;
 use nix::sys::signal::Signal;
 use serde::{Deserialize, Serialize};
 
-use crate::diagnose::Failure;
-use crate::finding::Finding;
-use crate::guard::{Occasion, RankStack};
-use crate::outcome::Outcome;
-use crate::source::Sourced;
+use crate::model::attempt::{AttemptResults, Conclusion, Decision};
+use crate::model::finding::Finding;
+use crate::model::node::{NodeInfo, RendezvousSummary};
+use crate::model::stacks::{RankStack, StackReason};
 
 /// Far more than any node has. It keeps sums of worker counts from overflowing.
 pub const MOST_WORKERS: u32 = 1 << 16;
 const LONGEST_NAME: usize = 255;
 
-/// What a launcher brings to the roll call.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Entry {
-    pub host: String,
-    /// Its place among the launchers, where flags or SLURM give one.
-    pub rank: Option<Sourced<u32>>,
-    /// What pre-flight found, after `--allow` and `--strict`.
-    pub findings: Vec<Finding>,
-    pub workers: u32,
-    /// The GPUs that its workers will use.
-    pub gpus: Vec<Gpu>,
-    pub driver: Option<String>,
-    pub torch: Option<String>,
-    /// Where the others find torch's store, should rank 0 be here.
-    pub advertised_addr: Option<String>,
-    pub store_port: Option<u16>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Gpu {
-    pub uuid: String,
-    pub model: String,
-}
-
 /// From a launcher to the host.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Up {
+pub enum ToCoordinator {
     /// Ready for the next attempt, and willing to wait this long for the others.
     Muster {
-        entry: Box<Entry>,
+        entry: Box<NodeInfo>,
         patience: Duration,
     },
     /// A worker here has failed, or the job is to be ended as hung.
@@ -62,22 +37,18 @@ pub enum Up {
     },
     /// Whether its workers have written nothing for the hang timeout.
     Quiet(bool),
-    WantStacks(Occasion),
+    WantStacks(StackReason),
     Stacks(Vec<RankStack>),
     /// All its workers are gone.
-    Ended {
-        outcome: Outcome,
-        may_restart: bool,
-        trouble: Option<Finding>,
-    },
-    /// The answer to [`Down::Judge`].
-    Judged(Box<Blame>),
+    Ended(AttemptResults),
+    /// The answer to [`ToClient::Decide`].
+    Decided(Box<Decision>),
 }
 
 /// From the host to a launcher.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Down {
+pub enum ToClient {
     Notice(Finding),
     Start(Start),
     Refuse(Refusal),
@@ -87,13 +58,13 @@ pub enum Down {
         number: i32,
         stops: bool,
     },
-    CollectStacks(Occasion),
-    Stacks(Occasion, Vec<RankStack>),
+    CollectStacks(StackReason),
+    Stacks(StackReason, Vec<RankStack>),
     /// The hosting launcher's own workers are gone, so its going away would not be a death.
     HostEnded,
     /// For the hosting launcher alone: every node's end, to find the cause in.
-    Judge(Gathered),
-    Verdict(Verdict),
+    Decide(AttemptResults),
+    Conclusion(Conclusion),
 }
 
 /// A launcher's place in an attempt that goes ahead.
@@ -111,10 +82,10 @@ pub struct Start {
     pub launchers: u32,
     pub host_name: String,
     pub office: Office,
-    pub summary: Summary,
+    pub summary: RendezvousSummary,
 }
 
-/// Who speaks for the job where all launchers' output lands in one place.
+/// Who prints for the job where all launchers' output lands in one place.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Office {
@@ -128,47 +99,10 @@ pub enum Office {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Refusal {
     pub exit_code: u8,
-    pub summary: Summary,
+    pub summary: RendezvousSummary,
 }
 
-/// What a roll call found. The hosting launcher is told all; the others, what concerns them.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Summary {
-    pub findings: Vec<Finding>,
-    /// Who came, in the order of their ranks and without their findings.
-    pub roster: Vec<Entry>,
-    /// Whether `--smoke` can try an all-reduce.
-    pub all_have_torch: bool,
-    /// False where another launcher prints the same to the same place.
-    pub speaks: bool,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Gathered {
-    pub outcome: Outcome,
-    /// What ended the job, where no worker did: a launcher that died or could not go on.
-    pub troubles: Vec<Finding>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Blame {
-    pub exit_code: u8,
-    /// The launcher of the rank that it names reports, as only that one can look at its node.
-    pub failure: Option<Failure>,
-}
-
-/// How an attempt ended, the same for all but for who reports it.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Verdict {
-    /// Without the ranks' output. Only the hosting launcher and the one that reports get the ranks.
-    pub outcome: Outcome,
-    pub blame: Box<Blame>,
-    pub troubles: Vec<Finding>,
-    pub restart: bool,
-    pub reports: bool,
-}
-
-impl Up {
+impl ToCoordinator {
     pub fn is_valid(&self) -> bool {
         match self {
             Self::Muster { entry, .. } => entry.is_valid(),
@@ -178,12 +112,7 @@ impl Up {
     }
 }
 
-impl Entry {
-    /// Its findings, with the node that raised them.
-    pub fn placed_findings(&self) -> impl Iterator<Item = Finding> {
-        self.findings.iter().map(|finding| Finding { node: Some(self.host.clone()), ..finding.clone() })
-    }
-
+impl NodeInfo {
     fn is_valid(&self) -> bool {
         self.host.len() <= LONGEST_NAME
             && self.workers <= MOST_WORKERS
@@ -191,7 +120,7 @@ impl Entry {
     }
 }
 
-impl Down {
+impl ToClient {
     /// Whether a launcher that brought this many workers may act on it.
     pub fn is_valid(&self, workers: u32) -> bool {
         match self {
@@ -235,7 +164,7 @@ mod tests {
 
     #[test]
     fn only_real_signals_are_relayed() {
-        let relayed = |number| Down::Signal { number, stops: false }.is_valid(1);
+        let relayed = |number| ToClient::Signal { number, stops: false }.is_valid(1);
         assert!(relayed(libc::SIGUSR1) && relayed(libc::SIGTERM));
         assert!(![0, -1, libc::SIGSTOP, 4096].into_iter().any(relayed));
     }

@@ -31,7 +31,6 @@ mod token;
 mod trim;
 mod wire;
 
-pub use guest::Event;
-pub use link::{Link, Voice};
-pub use message::{Blame, Entry, Gathered, Gpu, Summary, Up, Verdict};
-pub use token::Token;
+pub use guest::ClusterEvent;
+pub use link::{ClientSender, ClusterClient};
+pub use message::ToCoordinator;

@@ -15,7 +15,7 @@ use super::host::Terms;
 use super::net::{Activity, Connection, Net, TICK, Waker};
 use super::switchboard::{Order, SPARE_CALLERS, Switchboard};
 use super::token::{self, Token};
-use crate::port::Held;
+use crate::sys::port::Held;
 
 /// How long the last word may take to reach the others, once our own launcher is done.
 const LINGER: Duration = Duration::from_secs(2);

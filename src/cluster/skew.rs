@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use crate::outcome::{Outcome, RankEnd};
+use crate::model::outcome::{Outcome, RankEnd};
 
 /// How far the host's clock is from ours, as far as a round trip can prove it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -51,7 +51,7 @@ fn times(end: &mut RankEnd) -> impl Iterator<Item = &mut SystemTime> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::outcome::{Ending, Status, TailLine};
+    use crate::model::outcome::{Ending, Status, TailLine};
 
     fn all_at(at: SystemTime) -> Outcome {
         let end = RankEnd {

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::host::{Host, Id, Terms};
 use super::line::{Change, Line, Now};
-use super::message::{Down, Up};
+use super::message::{ToClient, ToCoordinator};
 use super::net::{Connection, Origin};
 use super::token::{Challenge, Nonce, Side, Token};
 use super::wire::{self, Answer, Decoder, Denial, Frame, Garbage, Greeting, Hello};
@@ -200,7 +200,7 @@ impl Switchboard {
             && let Some(session) = self.sessions.get_mut(id)
         {
             decoder.feed(std::mem::take(&mut bytes));
-            let Some(frame) = decoder.next::<Frame<Up>>(wire::UP_LIMIT)? else { break };
+            let Some(frame) = decoder.next::<Frame<ToCoordinator>>(wire::UP_LIMIT)? else { break };
             if let Frame::Beat { asked, .. } = frame {
                 self.orders.push(Order::Send(connection, session.line.beat(asked, now)));
             }
@@ -225,7 +225,7 @@ impl Switchboard {
         }
         for (id, message) in self.host.outbox.0.drain(..) {
             if let Some(session) = self.sessions.get_mut(&id) {
-                session.is_seated |= matches!(message, Down::Start(_));
+                session.is_seated |= matches!(message, ToClient::Start(_));
                 let bytes = session.line.send(&message);
                 self.orders.extend(session.connection.map(|connection| Order::Send(connection, bytes)));
             }

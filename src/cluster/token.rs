@@ -7,7 +7,7 @@ use hmac::{Hmac, KeyInit, Mac};
 use sha2::Sha256;
 use uuid::Uuid;
 
-use crate::environment::Environment;
+use crate::model::environment::{Environment, TOKEN_VARIABLE};
 
 /// A number that nobody can guess: a challenge, or a launcher's name for itself.
 pub type Nonce = [u8; 16];
@@ -34,10 +34,8 @@ pub struct Challenge<'a> {
 }
 
 impl Token {
-    pub const VARIABLE: &str = "GPULAUNCH_TOKEN";
-
     pub fn of(environment: &Environment) -> Self {
-        Self(environment.get_os(Self::VARIABLE).unwrap_or_default().as_bytes().to_vec())
+        Self(environment.get_os(TOKEN_VARIABLE).unwrap_or_default().as_bytes().to_vec())
     }
 
     pub(super) fn prove(&self, side: Side, challenge: &Challenge<'_>) -> String {

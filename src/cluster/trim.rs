@@ -4,12 +4,12 @@ use std::cmp::Reverse;
 
 use serde::Serialize;
 
-use super::message::Up;
+use super::message::ToCoordinator;
 use super::wire::{self, DOWN_LIMIT, UP_LIMIT};
-use crate::outcome::{Outcome, RankEnd};
+use crate::model::outcome::{Outcome, RankEnd};
 
 /// Shortens a message until it is one of `launchers` that fit in one frame together.
-pub fn to_share(message: &mut Up, launchers: u32) {
+pub fn to_share(message: &mut ToCoordinator, launchers: u32) {
     let share = (DOWN_LIMIT / launchers.max(1) as usize).min(UP_LIMIT) / 2;
     while size(message) > share && shorten(message) {}
 }
@@ -19,20 +19,20 @@ fn size(value: &impl Serialize) -> usize {
 }
 
 /// Drops what matters least. False where nothing more can go.
-fn shorten(message: &mut Up) -> bool {
+fn shorten(message: &mut ToCoordinator) -> bool {
     match message {
-        Up::Muster { entry, .. } if entry.findings.len() > 1 => {
+        ToCoordinator::Muster { entry, .. } if entry.findings.len() > 1 => {
             entry.findings.sort_by_key(|finding| Reverse((finding.severity, finding.fault)));
             entry.findings.pop().is_some()
         }
-        Up::Muster { entry, .. } => entry.findings.iter_mut().any(|finding| {
+        ToCoordinator::Muster { entry, .. } => entry.findings.iter_mut().any(|finding| {
             let longer = std::cmp::max_by_key(&mut finding.message, &mut finding.hint, |text| text.len());
             longer.truncate(longer.floor_char_boundary(longer.len() / 2));
             !longer.is_empty()
         }),
-        Up::Stacks(ranks) => ranks.pop().is_some(),
-        Up::Ended { outcome, .. } => shorten_output(outcome),
-        Up::Judged(blame) => blame.failure.take().is_some(),
+        ToCoordinator::Stacks(ranks) => ranks.pop().is_some(),
+        ToCoordinator::Ended(results) => shorten_output(&mut results.outcome),
+        ToCoordinator::Decided(blame) => blame.failure.take().is_some(),
         _ => false,
     }
 }

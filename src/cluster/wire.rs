@@ -1,6 +1,6 @@
 //! Frames: a length of four bytes, then that much JSON.
 //!
-//! The host speaks first, so a launcher that reaches some other service sends it nothing.
+//! The host prints first, so a launcher that reaches some other service sends it nothing.
 
 use std::time::SystemTime;
 
@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::token::Nonce;
 
 /// Raised whenever a frame or a message changes. [`Greeting`] itself never changes.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 /// The longest frame from someone who has proved nothing.
 pub const HANDSHAKE_LIMIT: usize = 4 << 10;

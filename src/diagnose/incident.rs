@@ -1,9 +1,9 @@
 //! One thing that went wrong in a log, and which of many is the cause.
 
-use super::failure::Frame;
 use super::scan::{Notice, Writer};
 use super::signatures::{HOST_OOM, Role, Signature, WORKER_FAILED};
-use crate::outcome::Status;
+use crate::model::failure::Frame;
+use crate::model::outcome::Status;
 
 /// How sure it is that an error ended its process.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]

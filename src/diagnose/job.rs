@@ -2,12 +2,13 @@
 
 use std::time::{Duration, SystemTime};
 
-use super::failure::Failure;
 use super::incident::{Blame, Claim, Fatality, Incident};
 use super::signatures::{HANG, LEFT_EARLY, Role, STORE_GONE};
 use super::suspect::Suspect;
-use crate::outcome::{Ending, Outcome, RankEnd, Status};
-use crate::{exit, text};
+use crate::model::exit;
+use crate::model::failure::Failure;
+use crate::model::outcome::{Ending, Outcome, RankEnd, Status};
+use crate::text;
 
 /// As `timeout` exits.
 const HUNG: u8 = 124;

@@ -2,10 +2,10 @@
 
 use std::io::{self, Read};
 
-use super::failure::{Failure, Others};
 use super::incident::{Claim, Fatality, Incident, blame};
 use super::scan::Scan;
 use super::signatures::Role;
+use crate::model::failure::{Failure, Others};
 
 /// `None` for a log that shows no failure.
 pub fn log(input: impl Read) -> io::Result<Option<Failure>> {

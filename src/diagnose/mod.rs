@@ -15,7 +15,6 @@ mod suspect;
 mod tests;
 mod verdict;
 
-pub use self::failure::{Failure, Frame, Others};
 pub use self::job::{Context, exit_code, job};
 pub use self::log::log;
 pub use self::signatures::Signature;

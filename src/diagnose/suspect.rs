@@ -7,7 +7,7 @@ use libc::{SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGKILL, SIGSEGV};
 use super::incident::{Blame, Claim, Fatality, Incident, blame};
 use super::scan::{self, LAST_LINES, Notice, Scan};
 use super::signatures::Role;
-use crate::outcome::{RankEnd, Status};
+use crate::model::outcome::{RankEnd, Status};
 
 /// How long a process may take from its fatal error to its exit, before we doubt that it was fatal.
 const DYING: Duration = Duration::from_secs(60);

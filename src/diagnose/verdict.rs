@@ -1,12 +1,12 @@
 //! Sets what the text says against what the node shows afterwards.
 
-use super::failure::Failure;
 use super::signatures::{GPU_FAULT, HOST_OOM, KILLED, LOADER_WORKER_DIED, Role, SHARED_MEMORY};
 use crate::checks;
 use crate::facts::aftermath::Aftermath;
 use crate::facts::gpu::{Device, Driver, Gpus, Xid};
 use crate::facts::host::Space;
-use crate::finding::{Fault, Severity};
+use crate::model::failure::Failure;
+use crate::model::finding::{Fault, Severity};
 
 use crate::text::count;
 
@@ -15,7 +15,7 @@ const AMPLE: u64 = 8 << 30;
 
 impl Failure {
     /// `aftermath` must be of the culprit's node.
-    pub fn weigh(&mut self, aftermath: &Aftermath) {
+    pub fn add_evidence(&mut self, aftermath: &Aftermath) {
         self.weigh_memory(aftermath);
         if let Some(space) = aftermath.shared_memory.filter(|_| self.is(&SHARED_MEMORY)) {
             self.notes.push(about_shared_memory(space));

@@ -6,7 +6,7 @@ use std::os::fd::FromRawFd;
 
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 
-use crate::descriptors;
+use crate::sys::descriptors;
 
 const FILES: [(&str, &str); 6] = [
     ("sitecustomize.py", include_str!("python/sitecustomize.py")),

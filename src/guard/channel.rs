@@ -7,9 +7,8 @@ use std::collections::BTreeSet;
 use std::io::{self, BufRead, BufReader, ErrorKind};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
-use std::path::Path;
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{fs, process, thread};
 
 use nix::sys::signal::kill;
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
@@ -18,8 +17,9 @@ use serde::Deserialize;
 use socket2::SockRef;
 
 use super::late::LateChange;
-use super::stacks::{Frame, Sight, Threads};
-use crate::finding::Finding;
+use crate::model::finding::Finding;
+use crate::model::stacks::{Frame, RankState, Threads};
+use crate::sys::proc::{self, Stat};
 
 const GREETING_PATIENCE: Duration = Duration::from_secs(2);
 /// For want of descriptors, say. The caller stays in the queue meanwhile.
@@ -106,27 +106,27 @@ impl Connection {
         let _ = socket.send_with_flags(&[self.serial], libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL);
     }
 
-    pub fn answer(&mut self, deadline: Instant) -> Sight {
+    pub fn answer(&mut self, deadline: Instant) -> RankState {
         // A forked child holds the connection open after the rank itself has gone.
         if self.has_exited() {
-            return Sight::Exited;
+            return RankState::Exited;
         }
         let error = loop {
             match self.read_line(deadline).map(|line| serde_json::from_str::<Answer>(&line)) {
                 Ok(Ok(answer)) if answer.serial == self.serial => {
                     self.torch = if answer.has_torch { Torch::Imported } else { Torch::Absent };
-                    return Sight::Stacks(answer.stacks);
+                    return RankState::Stacks(answer.stacks);
                 }
                 Ok(_stale) => {}
                 Err(error) => break error,
             }
         };
         match self.process_state() {
-            None | Some('Z' | 'X') => Sight::Exited,
-            Some('T' | 't') => Sight::Stopped,
-            Some('D') => Sight::InKernel,
-            _ if error.kind() == ErrorKind::WouldBlock => Sight::NoAnswer,
-            _ => Sight::Leaving,
+            None | Some('Z' | 'X') => RankState::Exited,
+            Some('T' | 't') => RankState::Stopped,
+            Some('D') => RankState::InKernel,
+            _ if error.kind() == ErrorKind::WouldBlock => RankState::NoAnswer,
+            _ => RankState::Leaving,
         }
     }
 
@@ -137,10 +137,14 @@ impl Connection {
         unsafe { libc::syscall(libc::SYS_tgkill, self.pid, self.pid, libc::SIGURG) };
     }
 
-    pub fn forced_answer(&mut self, deadline: Instant) -> Sight {
+    pub fn forced_answer(&mut self, deadline: Instant) -> RankState {
         let lines = std::iter::from_fn(|| self.read_line(deadline).ok());
         let main: Vec<_> = lines.filter_map(|line| Frame::from_faulthandler(&line)).collect();
-        if main.is_empty() { Sight::NoAnswer } else { Sight::Stacks(Threads { main, threads: Vec::new() }) }
+        if main.is_empty() {
+            RankState::NoAnswer
+        } else {
+            RankState::Stacks(Threads { main, threads: Vec::new() })
+        }
     }
 
     fn read_line(&mut self, deadline: Instant) -> io::Result<String> {
@@ -154,11 +158,10 @@ impl Connection {
 
     fn process_state(&self) -> Option<char> {
         // In the /proc of another PID namespace, this id is some other process's.
-        if fs::read_link("/proc/self").ok()? != Path::new(&process::id().to_string()) {
+        if !proc::is_our_namespace() {
             return kill(Pid::from_raw(self.pid), None).is_ok().then_some('R');
         }
-        let stat = fs::read(format!("/proc/{}/stat", self.pid)).ok()?;
-        String::from_utf8_lossy(&stat).rsplit_once(") ")?.1.chars().next()
+        Some(Stat::of(self.pid)?.state)
     }
 }
 
@@ -188,11 +191,11 @@ mod tests {
         let (start, rest) = late.split_at(30);
         connection.ask();
         theirs.write_all(start.as_bytes()).unwrap();
-        assert!(!matches!(connection.answer(Instant::now()), Sight::Stacks(_)));
+        assert!(!matches!(connection.answer(Instant::now()), RankState::Stacks(_)));
 
         connection.ask();
         write!(theirs, "{rest}{}", answer(2, "now")).unwrap();
-        let Sight::Stacks(stacks) = connection.answer(Instant::now()) else { panic!("no answer") };
+        let RankState::Stacks(stacks) = connection.answer(Instant::now()) else { panic!("no answer") };
         assert_eq!(stacks.main[0].function, "now");
     }
 }

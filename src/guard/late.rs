@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 
-use crate::finding::{Finding, codes};
+use crate::model::finding::{Finding, codes};
 use crate::text::{printable, shell_word};
 
 codes! {

@@ -3,7 +3,6 @@
 mod archive;
 mod channel;
 mod late;
-pub mod stacks;
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -11,34 +10,21 @@ use std::io;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use self::archive::Archive;
 use self::channel::Connection;
-pub use self::stacks::{RankStack, Sight, Stacks};
-use crate::environment::{Environment, Variables};
-use crate::finding::Finding;
+use crate::model::environment::{Environment, Variables};
+use crate::model::finding::Finding;
+use crate::model::source::Source;
+use crate::model::stacks::{RankStack, RankState};
 use crate::plan::Worker;
-use crate::source::Source;
 
 const SETTINGS: &str = "GPULAUNCH_GUARD";
 const PYTHONPATH: &str = "PYTHONPATH";
 /// Enough for a loaded machine to give the GIL to the guard's thread.
 const PATIENCE: Duration = Duration::from_secs(5);
 const FORCED_PATIENCE: Duration = Duration::from_millis(500);
-
-/// Why stacks are collected.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Occasion {
-    /// No rank has written for `--hang-timeout`.
-    Silence,
-    /// Ctrl-\ at our terminal.
-    Asked,
-    /// A SIGQUIT from elsewhere, which ends the job.
-    Quit,
-}
 
 /// The Pythons of each rank that have called in, oldest first. A wrapper may start several.
 type Callers = BTreeMap<u32, Vec<Connection>>;
@@ -84,11 +70,11 @@ impl Guard {
             .filter_map(|(rank, pythons)| Some((*rank, speaker(pythons, deadline)?)))
             .collect();
         if before_kill {
-            force_answers(speakers.values_mut().filter(|(_, sight)| *sight == Sight::NoAnswer).collect());
+            force_answers(speakers.values_mut().filter(|(_, state)| *state == RankState::NoAnswer).collect());
         }
         let stack_of = |&rank| RankStack {
             rank,
-            sight: speakers.remove(&rank).map_or(Sight::Unguarded, |(_, sight)| sight),
+            state: speakers.remove(&rank).map_or(RankState::Unguarded, |(_, state)| state),
         };
         let stacks = ranks.iter().map(stack_of).collect();
         let mut callers = lock(&self.callers);
@@ -100,19 +86,19 @@ impl Guard {
 }
 
 /// Of a rank's Pythons, the one that trains: it is alive, has torch, and else started last.
-fn speaker(pythons: &mut [Connection], deadline: Instant) -> Option<(&mut Connection, Sight)> {
+fn speaker(pythons: &mut [Connection], deadline: Instant) -> Option<(&mut Connection, RankState)> {
     let answers = pythons.iter_mut().map(|python| {
-        let sight = python.answer(deadline);
-        (python, sight)
+        let state = python.answer(deadline);
+        (python, state)
     });
-    answers.max_by_key(|(python, sight)| (*sight != Sight::Exited, python.torch))
+    answers.max_by_key(|(python, state)| (*state != RankState::Exited, python.torch))
 }
 
-fn force_answers(mute: Vec<&mut (&mut Connection, Sight)>) {
+fn force_answers(mute: Vec<&mut (&mut Connection, RankState)>) {
     mute.iter().for_each(|(python, _)| python.force());
     let deadline = Instant::now() + FORCED_PATIENCE;
-    for (python, sight) in mute {
-        *sight = python.forced_answer(deadline);
+    for (python, state) in mute {
+        *state = python.forced_answer(deadline);
     }
 }
 

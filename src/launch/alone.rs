@@ -5,10 +5,11 @@ use super::preflight::Preflight;
 use super::running::{self, Running};
 use super::smoke::Smoke;
 use super::{interim, say, store};
-use crate::diagnose::{self, Failure};
-use crate::exit;
-use crate::finding::{self, Fault, Finding};
-use crate::outcome::{Ending, Outcome};
+use crate::diagnose;
+use crate::model::exit;
+use crate::model::failure::Failure;
+use crate::model::finding::{self, Fault, Finding};
+use crate::model::outcome::{Ending, Outcome};
 use crate::plan::Placement;
 use crate::report::{self, Record, json::Run};
 use crate::request::Mode;
@@ -84,7 +85,7 @@ fn attempts(preflight: &mut Preflight, place: &Placement) -> Result<Option<Attem
         let mut failure = running::diagnose(preflight, &outcome);
         keep(failure.as_ref());
         if let Some(failure) = &mut failure {
-            running.weigh(preflight, failure);
+            running.add_evidence(preflight, failure);
             keep(Some(failure));
         }
         running.say(&failure.as_ref().map(report::failure::text).unwrap_or_default());

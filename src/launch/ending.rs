@@ -2,13 +2,14 @@
 
 use super::preflight::Preflight;
 use super::{interim, say};
-use crate::cluster::Entry;
-use crate::finding::{self, Finding};
+use crate::model::exit;
+use crate::model::finding::{self, Finding};
+use crate::model::node::NodeInfo;
 use crate::plan::Worker;
 use crate::report::json::Run;
 use crate::report::{self, Record};
 use crate::request::{Format, Mode, Request};
-use crate::{exit, scheduler};
+use crate::scheduler;
 
 /// Refuses a job before this node has been looked at.
 pub fn unexamined(request: &Request, findings: &[Finding]) -> u8 {
@@ -27,7 +28,7 @@ pub struct End<'a> {
     pub workers: &'a [Worker],
     pub smoke: Option<&'a str>,
     pub run: Option<Run<'a>>,
-    pub nodes: &'a [Entry],
+    pub nodes: &'a [NodeInfo],
     /// The nodes to keep away from, where they and not the job are at fault.
     pub bad_hosts: Vec<String>,
 }

@@ -4,10 +4,10 @@
 use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use crate::model::source::Sourced;
 use crate::report::json::{self, Draft, Run};
 use crate::report::{self, Record};
 use crate::request::Request;
-use crate::source::Sourced;
 use crate::supervise::signals;
 
 type Pending = Option<(Sourced<PathBuf>, Draft)>;

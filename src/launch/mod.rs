@@ -5,6 +5,7 @@ mod ending;
 mod interim;
 mod member;
 mod preflight;
+pub mod restart;
 mod running;
 mod smoke;
 mod store;
@@ -12,13 +13,14 @@ mod watch;
 
 use self::preflight::Preflight;
 use crate::cli::Job;
-use crate::environment::Environment;
 use crate::facts::{self, slurm::Slurm};
-use crate::finding::{self, Finding, Topic};
-use crate::plan::role::{self, Dispatch, Role};
+use crate::model::environment::Environment;
+use crate::model::exit;
+use crate::model::finding::{self, Finding, Topic};
+use crate::placer::{self, Dispatch, Role};
 use crate::report::Record;
 use crate::request::Request;
-use crate::{accelerate, exit, report, scheduler, supervise};
+use crate::{accelerate, report, scheduler, supervise};
 
 pub fn run(job: Job, environment: Environment) -> u8 {
     supervise::prepare_process();
@@ -28,16 +30,16 @@ pub fn run(job: Job, environment: Environment) -> u8 {
         job.request(file, config.as_ref().ok().and_then(Option::as_ref), environment);
 
     let slurm = facts::slurm::look(&request.environment);
-    let mut part = role::decide(&request, slurm.as_ref(), &facts::host::name());
+    let mut part = placer::decide(&request, slurm.as_ref(), &facts::host::name());
     findings.append(&mut part.findings);
     tracing::debug!(role = ?part.role, "took our part");
     // No `--allow` applies to this: the job would run without its settings.
     let unreadable = config.err();
     match (&part.role.clone(), &slurm) {
-        (Role::Member(meeting), _) => {
+        (Role::MultiNode(meeting), _) => {
             interim::prepare(&request);
             // Under `srun` the launchers share the file.
-            if !meeting.under_srun || meeting.is_host == Some(true) {
+            if !meeting.placer.merges_output || meeting.is_coordinator == Some(true) {
                 interim::keep(&request, Record { findings: &findings, ..Record::default() }, None);
             }
             // The file may be missing on this node alone, and then the others must hear of it.
@@ -48,7 +50,7 @@ pub fn run(job: Job, environment: Environment) -> u8 {
         _ if unreadable.is_some() => ending::unexamined(&request, unreadable.as_slice()),
         (Role::Dispatcher(step), Some(slurm)) => dispatch(&request, step, slurm, findings),
         // The launchers that form the job say why.
-        (Role::Spare, _) => exit::SUCCESS,
+        (Role::Idle, _) => exit::SUCCESS,
         _ => {
             interim::prepare(&request);
             interim::keep(&request, Record { findings: &findings, ..Record::default() }, None);
@@ -64,7 +66,7 @@ fn say<'a>(request: &Request, findings: impl IntoIterator<Item = &'a Finding>) {
 
 /// The launchers that `srun` starts check their own nodes, and write the report.
 fn dispatch(request: &Request, step: &Dispatch, slurm: &Slurm, findings: Vec<Finding>) -> u8 {
-    let findings = request.preflight.weigh(findings);
+    let findings = request.preflight.policy.apply(findings);
     if finding::refusal(&findings).is_some() {
         return ending::unexamined(request, &findings);
     }

@@ -4,8 +4,8 @@ use crate::checks::{self, Case};
 use crate::facts::gpu::{self, Linger};
 use crate::facts::slurm::Slurm;
 use crate::facts::{self, Facts};
-use crate::finding::{Finding, Severity, Topic, codes};
-use crate::plan::role::Part;
+use crate::model::finding::{Finding, Severity, Topic, codes};
+use crate::placer::Assignment;
 use crate::plan::{Placement, Plan, Worker};
 use crate::report::{self, Record};
 use crate::request::Request;
@@ -29,14 +29,19 @@ pub struct Preflight {
 
 impl Preflight {
     /// `findings` are those made so far.
-    pub fn run(mut request: Request, slurm: Option<Slurm>, part: Part, mut findings: Vec<Finding>) -> Self {
+    pub fn run(
+        mut request: Request,
+        slurm: Option<Slurm>,
+        part: Assignment,
+        mut findings: Vec<Finding>,
+    ) -> Self {
         let (mut facts, linger) = facts::look(&request, slurm);
         findings.extend(part.renumber(&mut request, &mut facts.gpus));
         let plan = Plan::make(&request, &facts, part);
         tracing::debug!(gpus = ?facts.gpus, host = ?facts.host, ?plan, "looked");
         findings.extend(checks::run(Case { request: &request, facts: &facts, plan: &plan }));
         findings.extend(request.reporting.file.as_ref().and_then(report::file::try_out));
-        let findings = request.preflight.weigh(findings);
+        let findings = request.preflight.policy.apply(findings);
         Self { request, facts, plan, findings, linger }
     }
 
@@ -57,7 +62,7 @@ impl Preflight {
     }
 
     pub fn add(&mut self, findings: impl IntoIterator<Item = Finding>) {
-        self.findings.extend(self.request.preflight.weigh(findings));
+        self.findings.extend(self.request.preflight.policy.apply(findings));
     }
 
     /// Checks the GPUs again before a restart, and returns what is new. The plan stays as it is: a job
@@ -77,8 +82,9 @@ impl Preflight {
             found.push(GPU_VANISHED.error(message, "see `nvidia-smi` and `dmesg`, and use another node"));
         }
         // `--strict` is for the start. A warning is no reason to give up a job that has run for days.
-        let lenient = crate::request::Preflight { strict: false, ..self.request.preflight.clone() };
-        let mut found = lenient.weigh(found);
+        let lenient =
+            crate::model::finding::FindingPolicy { strict: false, ..self.request.preflight.policy.clone() };
+        let mut found = lenient.apply(found);
         found.retain(|finding| !self.findings.contains(finding));
         self.findings.extend(found.clone());
         found

@@ -2,10 +2,11 @@
 
 use super::preflight::Preflight;
 use super::watch::Watch;
-use crate::diagnose::{self, Failure};
+use crate::diagnose;
 use crate::facts::aftermath::Baseline;
-use crate::finding::Finding;
-use crate::outcome::Outcome;
+use crate::model::failure::Failure;
+use crate::model::finding::Finding;
+use crate::model::outcome::Outcome;
 use crate::plan::{Placement, Worker};
 use crate::report;
 use crate::supervise::{Handle, Notice, Settings, Supervisor};
@@ -55,7 +56,7 @@ impl Running {
         self.supervisor.run(attempt, &place.run_id, &workers, &mut |notice| {
             match &notice {
                 Notice::Started => preflight.linger.workers_started(),
-                Notice::Trouble(finding) => preflight.findings.push(finding.clone()),
+                Notice::Warning(finding) => preflight.findings.push(finding.clone()),
                 _ => {}
             }
             if let Some(text) = report::notices::text(&notice, quiet) {
@@ -69,14 +70,14 @@ impl Running {
     /// Why the latest attempt failed, by its ranks' output and by what it left on this node.
     pub fn explain(&self, preflight: &Preflight, outcome: &Outcome) -> Option<Failure> {
         let mut failure = diagnose(preflight, outcome)?;
-        self.weigh(preflight, &mut failure);
+        self.add_evidence(preflight, &mut failure);
         Some(failure)
     }
 
     /// Adds what the latest attempt left on this node.
-    pub fn weigh(&self, preflight: &Preflight, failure: &mut Failure) {
+    pub fn add_evidence(&self, preflight: &Preflight, failure: &mut Failure) {
         if let Some(baseline) = &self.baseline {
-            failure.weigh(&baseline.look(failure.concerns_gpu().then_some(&preflight.request)));
+            failure.add_evidence(&baseline.look(failure.concerns_gpu().then_some(&preflight.request)));
         }
     }
 }

@@ -7,17 +7,19 @@ use std::{io, thread};
 
 use super::preflight::Preflight;
 use super::running::Running;
-use crate::diagnose::{self, Failure};
+use crate::diagnose;
 use crate::facts::program::{Build, Python};
 use crate::facts::slurm::Place;
-use crate::finding::{self, Finding};
-use crate::outcome::Ending;
+use crate::model::failure::Failure;
+use crate::model::finding::{self, Finding};
+use crate::model::outcome::Ending;
 use crate::plan::{Placement, Worker};
+use crate::report;
 use crate::request::{Logging, Request};
 use crate::smoke::{self, AllReduce};
 use crate::supervise::Handle;
+use crate::sys::descriptors;
 use crate::text::{count, join};
-use crate::{descriptors, report};
 
 const PROGRESS_EVERY: Duration = Duration::from_secs(15);
 
@@ -36,11 +38,11 @@ impl Smoke {
         preflight.request.logging = Logging::default();
         let mut proved = Vec::new();
         if !preflight.facts.gpus.visible.devices().is_empty() {
-            let speaks = is_chatty(preflight);
-            let progress = |stage: &str| report::to_stderr(&progress_line(stage, speaks));
+            let prints = is_chatty(preflight);
+            let progress = |stage: &str| report::to_stderr(&progress_line(stage, prints));
             let tried = smoke::devices(&own_share(preflight), &progress);
             preflight.add(tried.findings);
-            let has_company = preflight.plan.part.nodes > 1 || preflight.plan.part.seat.of > 1;
+            let has_company = preflight.plan.part.nodes > 1 || preflight.plan.part.gpu_share.of > 1;
             proved.push(tried.summary + if has_company { " (each launcher tries its own)" } else { "" });
         } else if with_torch(preflight).is_none() {
             preflight.add([smoke::nothing_to_try()]);
@@ -122,19 +124,19 @@ impl Trial {
             worker.command =
                 AllReduce::command(&python.path, preflight.plan.on_gpus && has_nccl, result_path.take());
         }
-        let (timeout, speaks) = (preflight.request.preflight.smoke_timeout, is_chatty(preflight));
+        let (timeout, prints) = (preflight.request.preflight.smoke_timeout, is_chatty(preflight));
         running.say(&progress_line(
             &format!("running an all-reduce on {}", count(place.world_size, "rank")),
-            speaks,
+            prints,
         ));
         let _deadline =
-            keep_time(running.supervisor.handle(), timeout, speaks).map_err(AllReduce::not_started)?;
+            keep_time(running.supervisor.handle(), timeout, prints).map_err(AllReduce::not_started)?;
         Ok(Some(Self { workers, result, timeout, _deadline }))
     }
 }
 
 /// Shows progress and ends the attempt after `timeout`, unless the sender has been dropped.
-fn keep_time(handle: Handle, timeout: Duration, speaks: bool) -> io::Result<Sender<()>> {
+fn keep_time(handle: Handle, timeout: Duration, prints: bool) -> io::Result<Sender<()>> {
     let ((sender, done), began) = (mpsc::channel(), Instant::now());
     thread::Builder::new().spawn(move || {
         let pause = || timeout.saturating_sub(began.elapsed()).min(PROGRESS_EVERY);
@@ -143,7 +145,7 @@ fn keep_time(handle: Handle, timeout: Duration, speaks: bool) -> io::Result<Send
                 return handle.end_hung();
             }
             let stage = format!("still waiting, {} s of {} s", began.elapsed().as_secs(), timeout.as_secs());
-            handle.say(&report::for_stderr(&progress_line(&stage, speaks)));
+            handle.say(&report::for_stderr(&progress_line(&stage, prints)));
         }
     })?;
     Ok(sender)
@@ -156,7 +158,7 @@ fn with_torch(preflight: &Preflight) -> Option<&Python> {
 /// Where `srun` runs a launcher for each GPU, a context on another's would make that one find it busy.
 fn own_share(Preflight { request, plan, .. }: &Preflight) -> Request {
     let mut request = request.clone();
-    if plan.part.seat.of > 1 {
+    if plan.part.gpu_share.of > 1 {
         let own =
             |mask: String| join(mask.split(',').take(plan.used_gpus.end).skip(plan.used_gpus.start), ",");
         request.shape.mask = Some(plan.visible_devices.clone().map(own));
@@ -170,6 +172,6 @@ fn is_chatty(Preflight { request, facts, .. }: &Preflight) -> bool {
     !request.reporting.quiet && !matches!(place, Some(Place::Task(step)) if step.task > 0)
 }
 
-fn progress_line(stage: &str, speaks: bool) -> String {
-    if speaks { format!("gpulaunch: smoke test: {stage}\n") } else { String::new() }
+fn progress_line(stage: &str, prints: bool) -> String {
+    if prints { format!("gpulaunch: smoke test: {stage}\n") } else { String::new() }
 }

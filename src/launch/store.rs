@@ -4,11 +4,11 @@ use std::io;
 
 use crate::checks::machine::port_taken;
 use crate::facts::host;
-use crate::finding::{Finding, codes};
+use crate::model::finding::{Finding, codes};
+use crate::model::source::{Source, Sourced};
 use crate::plan::Placement;
-use crate::port::Held;
-use crate::request::{Backend, Rendezvous};
-use crate::source::{Source, Sourced};
+use crate::request::{Backend, RendezvousOptions};
+use crate::sys::port::Held;
 
 codes! {
     /// `main_process_port` is taken, most likely by another job. On one machine nobody else needs to
@@ -23,12 +23,12 @@ codes! {
 const LOOPBACK: &str = "127.0.0.1";
 
 /// The port that the job names for its store. The other forms let torchrun choose one too.
-fn fixed_port(rendezvous: &Rendezvous) -> Option<&Sourced<u16>> {
+fn fixed_port(rendezvous: &RendezvousOptions) -> Option<&Sourced<u16>> {
     let is_static = rendezvous.backend == Backend::Static && rendezvous.standalone.is_none();
     rendezvous.port.as_ref().filter(|port| is_static && port.value != 0)
 }
 
-pub fn reserve(rendezvous: &Rendezvous) -> (Option<Held>, Option<Finding>) {
+pub fn reserve(rendezvous: &RendezvousOptions) -> (Option<Held>, Option<Finding>) {
     let fixed = fixed_port(rendezvous);
     let (held, finding) = match fixed.map(|port| (port, hold(port.value))) {
         None => (Held::any(), None),
@@ -59,7 +59,7 @@ fn hold(port: u16) -> io::Result<Held> {
         .or_else(|taken| if host::has_closing_connections(port) { Held::sharing(port) } else { Err(taken) })
 }
 
-pub fn placement(rendezvous: &Rendezvous, workers: u32, held: Option<&Held>) -> Placement {
+pub fn placement(rendezvous: &RendezvousOptions, workers: u32, held: Option<&Held>) -> Placement {
     let fixed = fixed_port(rendezvous);
     // accelerate, for one machine, passes on the port alone. A config's address is often another machine's.
     let address = rendezvous.host.as_ref().filter(|host| {

@@ -5,10 +5,12 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::mpsc::{self, Sender};
 use std::thread;
 
-use crate::cluster::{Up, Voice};
-use crate::environment::Environment;
-use crate::finding::Finding;
-use crate::guard::{Guard, Occasion, RankStack, Sight, Stacks};
+use crate::cluster::{ClientSender, ToCoordinator};
+use crate::guard::Guard;
+use crate::model::environment::Environment;
+use crate::model::finding::Finding;
+use crate::model::stacks::{RankStack, RankState, StackReason};
+use crate::monitor::stacks::Stacks;
 use crate::plan::Worker;
 use crate::report;
 use crate::request::{OnHang, Request, Supervision};
@@ -24,18 +26,18 @@ pub struct Watch {
 }
 
 enum Order {
-    Join(Voice),
+    Join(ClientSender),
     Attempt { ranks: Vec<u32> },
     Quiet(bool),
-    Want(Occasion),
-    Collect(Occasion),
-    Report(Occasion, Vec<RankStack>),
+    Want(StackReason),
+    Collect(StackReason),
+    Report(StackReason, Vec<RankStack>),
 }
 
 impl Watch {
     /// A job runs as well without a guard or a watch, so failing to set them up is no error.
     pub fn start(request: &Request, handle: Handle) -> Self {
-        let (warner, allowed) = (handle.clone(), request.preflight.allow.clone());
+        let (warner, allowed) = (handle.clone(), request.preflight.policy.allow.clone());
         let warn = move |finding: Finding| {
             if !allowed.contains(&finding.code) {
                 warner.warn(finding);
@@ -62,7 +64,7 @@ impl Watch {
     }
 
     /// Makes silence and stacks those of a job of several launchers.
-    pub fn join(&self, nodes: Voice) {
+    pub fn join(&self, nodes: ClientSender) {
         self.order(Order::Join(nodes));
     }
 
@@ -81,21 +83,21 @@ impl Watch {
         match notice {
             Notice::Silent => self.order(Order::Quiet(true)),
             Notice::Writing => self.order(Order::Quiet(false)),
-            Notice::StacksWanted { ending: true } => self.order(Order::Want(Occasion::Quit)),
-            Notice::StacksWanted { ending: false } => self.order(Order::Want(Occasion::Asked)),
+            Notice::StacksWanted { ending: true } => self.order(Order::Want(StackReason::Quit)),
+            Notice::StacksWanted { ending: false } => self.order(Order::Want(StackReason::Requested)),
             Notice::Failing { .. } | Notice::Signalled(_) => self.void_orders(),
             _ => {}
         }
     }
 
     /// Sends this launcher's stacks to the host of the roll call.
-    pub fn collect(&self, occasion: Occasion) {
-        self.order(Order::Collect(occasion));
+    pub fn collect(&self, reason: StackReason) {
+        self.order(Order::Collect(reason));
     }
 
     /// Takes the stacks of the whole job.
-    pub fn report(&self, occasion: Occasion, stacks: Vec<RankStack>) {
-        self.order(Order::Report(occasion, stacks));
+    pub fn report(&self, reason: StackReason, stacks: Vec<RankStack>) {
+        self.order(Order::Report(reason, stacks));
     }
 
     fn order(&self, order: Order) {
@@ -113,7 +115,7 @@ struct Watcher {
     epoch: Arc<AtomicU32>,
     handle: Handle,
     supervision: Supervision,
-    nodes: Option<Voice>,
+    nodes: Option<ClientSender>,
     ranks: Vec<u32>,
     last_report: Option<Stacks>,
 }
@@ -124,15 +126,13 @@ impl Watcher {
             (Order::Join(nodes), _) => self.nodes = Some(nodes),
             (Order::Attempt { ranks }, _) => (self.ranks, self.last_report) = (ranks, None),
             _ if self.is_void(epoch) => {}
-            (Order::Quiet(is_quiet), Some(nodes)) => nodes.say(Up::Quiet(is_quiet)),
-            (Order::Want(occasion), Some(nodes)) => nodes.say(Up::WantStacks(occasion)),
-            (Order::Collect(occasion), Some(nodes)) => nodes.say(Up::Stacks(self.collect(occasion))),
+            (Order::Quiet(is_quiet), Some(nodes)) => nodes.say(ToCoordinator::Quiet(is_quiet)),
+            (Order::Want(reason), Some(nodes)) => nodes.say(ToCoordinator::WantStacks(reason)),
+            (Order::Collect(reason), Some(nodes)) => nodes.say(ToCoordinator::Stacks(self.collect(reason))),
             (Order::Quiet(false) | Order::Collect(_), None) => {}
-            (Order::Quiet(true), None) => self.obey(epoch, Order::Want(Occasion::Silence)),
-            (Order::Want(occasion), None) => {
-                self.obey(epoch, Order::Report(occasion, self.collect(occasion)))
-            }
-            (Order::Report(occasion, stacks), _) => self.report(occasion, Stacks::group(stacks)),
+            (Order::Quiet(true), None) => self.obey(epoch, Order::Want(StackReason::Silence)),
+            (Order::Want(reason), None) => self.obey(epoch, Order::Report(reason, self.collect(reason))),
+            (Order::Report(reason, stacks), _) => self.report(reason, Stacks::group(stacks)),
         }
     }
 
@@ -140,34 +140,34 @@ impl Watcher {
         epoch != self.epoch.load(Ordering::Relaxed)
     }
 
-    fn ends_job(&self, occasion: Occasion) -> bool {
-        occasion == Occasion::Quit
-            || (occasion == Occasion::Silence && self.supervision.on_hang == OnHang::Kill)
+    fn ends_job(&self, reason: StackReason) -> bool {
+        reason == StackReason::Quit
+            || (reason == StackReason::Silence && self.supervision.on_hang == OnHang::Kill)
     }
 
-    fn collect(&self, occasion: Occasion) -> Vec<RankStack> {
+    fn collect(&self, reason: StackReason) -> Vec<RankStack> {
         match &self.guard {
-            Some(guard) => guard.collect(&self.ranks, self.ends_job(occasion)),
-            None => self.ranks.iter().map(|&rank| RankStack { rank, sight: Sight::Unguarded }).collect(),
+            Some(guard) => guard.collect(&self.ranks, self.ends_job(reason)),
+            None => self.ranks.iter().map(|&rank| RankStack { rank, state: RankState::Unguarded }).collect(),
         }
     }
 
-    fn report(&mut self, occasion: Occasion, stacks: Stacks) {
-        let (is_silence, ends_job) = (occasion == Occasion::Silence, self.ends_job(occasion));
+    fn report(&mut self, reason: StackReason, stacks: Stacks) {
+        let (is_silence, ends_job) = (reason == StackReason::Silence, self.ends_job(reason));
         if is_silence && !ends_job && self.last_report.as_ref().is_some_and(|last| last.is_like(&stacks)) {
             return;
         }
         let silence = self.supervision.hang_timeout.filter(|_| is_silence);
         self.handle.say(&report::for_stderr(&report::stacks::text(&stacks, silence, ends_job)));
-        match occasion {
-            Occasion::Silence if ends_job => match &self.nodes {
+        match reason {
+            StackReason::Silence if ends_job => match &self.nodes {
                 // This launcher may have no workers left to end.
-                Some(nodes) => nodes.say(Up::Failing { hung: true }),
+                Some(nodes) => nodes.say(ToCoordinator::Failing { hung: true }),
                 None => self.handle.end_hung(),
             },
-            Occasion::Silence => self.last_report = Some(stacks),
-            Occasion::Quit => self.handle.stacks_done(),
-            Occasion::Asked => {}
+            StackReason::Silence => self.last_report = Some(stacks),
+            StackReason::Quit => self.handle.stacks_done(),
+            StackReason::Requested => {}
         }
     }
 }

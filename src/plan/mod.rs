@@ -1,20 +1,19 @@
 //! From the request and the facts to each worker's rank, command and environment.
 
 pub mod binding;
-pub mod role;
 mod workers;
 
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use self::role::Part;
 pub use self::workers::Worker;
 use crate::facts::Facts;
 use crate::facts::gpu::{Device, Driver};
-use crate::mask;
+use crate::model::mask;
+use crate::model::source::{Source, Sourced};
+use crate::placer::{Assignment, Role};
 use crate::request::{Request, Workers};
-use crate::source::{Source, Sourced};
 use crate::text::join;
 
 pub const LAUNCH_BLOCKING: &str = "CUDA_LAUNCH_BLOCKING";
@@ -22,7 +21,7 @@ pub const LAUNCH_BLOCKING: &str = "CUDA_LAUNCH_BLOCKING";
 /// What this node will do, as far as it can be known before it has met the others.
 #[derive(Clone, Debug)]
 pub struct Plan {
-    pub part: Part,
+    pub part: Assignment,
     pub on_gpus: bool,
     /// How many workers this launcher was asked for, where that was a number.
     pub asked: Option<Sourced<u32>>,
@@ -51,7 +50,7 @@ pub struct Placement {
 }
 
 impl Plan {
-    pub fn make(request: &Request, facts: &Facts, part: Part) -> Self {
+    pub fn make(request: &Request, facts: &Facts, part: Assignment) -> Self {
         let shape = &request.shape;
         let on_gpus =
             shape.cpu.is_none() && !(shape.may_use_cpus && nothing_suggests_a_gpu(request, facts, &part));
@@ -66,7 +65,7 @@ impl Plan {
             };
             Some(wish.source.clone().gave(count))
         });
-        let per_gpu = Source::Driver.gave((visible / part.seat.of).max(1));
+        let per_gpu = Source::Driver.gave((visible / part.gpu_share.of).max(1));
         let workers = match (&asked, wish) {
             (Some(asked), _)
                 if shape.fit && visible > 0 && shape.unranked.is_none() && asked.value != per_gpu.value =>
@@ -81,12 +80,12 @@ impl Plan {
             (None, _) => Source::Default.gave(1),
         };
 
-        let is_alone = workers.value == 1 && part.role == role::Role::Alone;
+        let is_alone = workers.value == 1 && part.role == Role::SingleNode;
         let within_visible = |seats: u32| seats.saturating_mul(workers.value).min(visible) as usize;
         Self {
             on_gpus,
             is_ranked: shape.unranked.is_none() && !(shape.unranked_if_alone && is_alone),
-            used_gpus: within_visible(part.seat.index)..within_visible(part.seat.index + 1),
+            used_gpus: within_visible(part.gpu_share.index)..within_visible(part.gpu_share.index + 1),
             visible_devices: visible_devices(request, &facts.gpus.visible, on_gpus),
             launch_blocking: launch_blocking(request),
             asked,
@@ -100,7 +99,7 @@ impl Plan {
     }
 }
 
-fn nothing_suggests_a_gpu(request: &Request, facts: &Facts, part: &Part) -> bool {
+fn nothing_suggests_a_gpu(request: &Request, facts: &Facts, part: &Assignment) -> bool {
     matches!(facts.gpus.visible, Driver::Missing | Driver::Assumed { count: 0 })
         && !facts.gpus.hardware_suggested
         && request.shape.mask.is_none()

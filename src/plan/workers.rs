@@ -5,12 +5,14 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::PathBuf;
 
 use super::{LAUNCH_BLOCKING, Placement, Plan, binding};
-use crate::environment::Variables;
+use crate::accelerate;
 use crate::facts::Facts;
+use crate::model::environment::Variables;
+use crate::model::mask;
+use crate::model::source::{Source, Sourced};
 use crate::request::Request;
-use crate::source::{Source, Sourced};
 use crate::text::join;
-use crate::{accelerate, mask, template};
+use crate::text::template;
 
 #[derive(Clone, Debug, Default)]
 pub struct Worker {
@@ -42,8 +44,10 @@ impl Plan {
         let executable = executable.unwrap_or_default();
 
         let worker = |index: u32| {
-            let (rank, local_rank) =
-                (place.first_rank.saturating_add(index), self.part.seat.index * self.workers.value + index);
+            let (rank, local_rank) = (
+                place.first_rank.saturating_add(index),
+                self.part.gpu_share.index * self.workers.value + index,
+            );
             let gpu = gpus.get(local_rank as usize).map(|gpu| (*gpu).to_owned());
             let own_gpu = gpu.clone().filter(|_| request.shape.virtual_local_rank);
             let seen_rank = if request.shape.virtual_local_rank { 0 } else { local_rank };
@@ -90,7 +94,7 @@ impl Plan {
         place: &Placement,
         attempt: u32,
     ) -> Variables {
-        let local_workers = self.workers.value * self.part.seat.of;
+        let local_workers = self.workers.value * self.part.gpu_share.of;
         let mut variables: Variables = by_us([("PYTHONUNBUFFERED", "1".to_owned())]).collect();
         if self.is_ranked {
             variables.extend(torchrun_variables(request, place, local_workers, attempt));

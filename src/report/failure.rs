@@ -4,8 +4,8 @@ use std::fmt::Write;
 
 use anstyle::{AnsiColor, Style};
 
-use crate::diagnose::{Failure, Frame, Others};
-use crate::finding::Fault;
+use crate::model::failure::{Failure, Frame, Others};
+use crate::model::finding::Fault;
 use crate::text::{join, numbered, printable};
 
 const MOST_LINES: usize = 20;

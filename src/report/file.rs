@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 
 use tempfile::NamedTempFile;
 
-use crate::finding::{Finding, codes};
-use crate::source::Sourced;
+use crate::model::finding::{Finding, codes};
+use crate::model::source::Sourced;
 
 codes! {
     /// The file of `--report` cannot be written. This is tried before the job starts, so that the

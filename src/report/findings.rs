@@ -2,7 +2,7 @@
 
 use anstyle::{AnsiColor, Style};
 
-use crate::finding::{Finding, Severity};
+use crate::model::finding::{Finding, Severity};
 use crate::text::printable;
 
 const HINT: Style = AnsiColor::Cyan.on_default();
@@ -42,7 +42,7 @@ pub fn in_launch<'a>(findings: impl IntoIterator<Item = &'a Finding>, quiet: boo
     text(findings.into_iter().filter(|finding| !quiet || finding.severity > Severity::Note), "gpulaunch: ")
 }
 
-/// Trouble that is no finding about the job.
+/// Warning that is no finding about the job.
 pub fn error(message: &str) -> String {
     let (word, style) = label(Severity::Error);
     format!("gpulaunch: {style}{word}{style:#}: {}\n", printable(message))

@@ -1,9 +1,9 @@
 //! GitHub Actions' workflow commands, which become annotations on the config's own lines.
 
 use super::{Record, failure, findings, nodes, overview, without_colour};
-use crate::diagnose::Failure;
-use crate::finding::{Finding, Severity};
-use crate::source::Source;
+use crate::model::failure::Failure;
+use crate::model::finding::{Finding, Severity};
+use crate::model::source::Source;
 use crate::text::{join, printable};
 
 pub fn annotations(record: Record<'_>) -> String {

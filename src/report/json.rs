@@ -5,10 +5,10 @@ use serde_json::{Map, Value, json};
 
 use super::{Record, failure, nodes, overview, without_colour};
 use crate::checks::Case;
-use crate::diagnose::Failure;
-use crate::environment::Variables;
 use crate::facts::gpu::Gpus;
-use crate::outcome::{Outcome, RankEnd};
+use crate::model::environment::Variables;
+use crate::model::failure::Failure;
+use crate::model::outcome::{Outcome, RankEnd};
 use crate::plan::Worker;
 
 const SCHEMA: u32 = 1;

@@ -2,7 +2,7 @@
 
 use super::overview::{self, Line, Status};
 use super::{Record, findings, nodes, without_colour};
-use crate::finding::{Finding, Severity};
+use crate::model::finding::{Finding, Severity};
 use crate::text::{join, printable};
 
 pub fn document(record: Record<'_>) -> String {

@@ -3,7 +3,7 @@
 use anstyle::Style;
 
 use crate::diagnose::Signature;
-use crate::finding::{self, Code};
+use crate::model::finding::{self, Code};
 use crate::text::join;
 
 const HEADING: Style = Style::new().bold();

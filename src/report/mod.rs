@@ -18,9 +18,9 @@ use std::io::{self, Write};
 use anstream::{AutoStream, ColorChoice};
 
 use crate::checks::Case;
-use crate::cluster::Entry;
-use crate::diagnose::Failure;
-use crate::finding::Finding;
+use crate::model::failure::Failure;
+use crate::model::finding::Finding;
+use crate::model::node::NodeInfo;
 use crate::plan::Worker;
 use crate::request::{Format, Mode};
 use crate::text::{join, printable};
@@ -37,7 +37,7 @@ pub struct Record<'a> {
     /// What `--smoke` proved.
     pub smoke: Option<&'a str>,
     /// Who came to the roll call, where this launcher held it.
-    pub nodes: &'a [Entry],
+    pub nodes: &'a [NodeInfo],
 }
 
 /// The answer of `check` or `--dry-run`.

@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::{Value, json};
 
-use crate::cluster::Entry;
-use crate::diagnose::Failure;
-use crate::finding::{Fault, Finding, Severity};
+use crate::model::failure::Failure;
+use crate::model::finding::{Fault, Finding, Severity};
+use crate::model::node::NodeInfo;
 use crate::text::{count, join, listed, printable};
 
 fn wording(finding: &Finding) -> (Severity, &str, &str, &str) {
@@ -55,9 +55,9 @@ pub fn failed_elsewhere(failure: &Failure) -> String {
 }
 
 /// For `check`, whose table of GPUs shows one node: a line for each kind of node.
-pub fn table(roster: &[Entry]) -> String {
+pub fn table(launchers: &[NodeInfo]) -> String {
     let mut nodes = BTreeMap::<_, Vec<_>>::new();
-    roster.iter().for_each(|entry| nodes.entry((entry.host.len(), &entry.host)).or_default().push(entry));
+    launchers.iter().for_each(|entry| nodes.entry((entry.host.len(), &entry.host)).or_default().push(entry));
     let mut kinds = BTreeMap::<_, Vec<_>>::new();
     for ((_, host), tasks) in nodes {
         let workers = count(tasks.iter().map(|task| u64::from(task.workers)).sum::<u64>(), "worker");
@@ -71,15 +71,15 @@ pub fn table(roster: &[Entry]) -> String {
     kinds.into_iter().map(|(kind, hosts)| printable(&format!("{}: {kind}", listed(hosts))) + "\n").collect()
 }
 
-pub fn json(roster: &[Entry]) -> Value {
-    let one = |Entry { host, workers, gpus, driver, torch, .. }: &Entry| json!({ "host": host, "workers": workers, "gpus": gpus, "driver": driver, "torch": torch });
-    roster.iter().map(one).collect()
+pub fn json(nodes: &[NodeInfo]) -> Value {
+    let one = |NodeInfo { host, workers, gpus, driver, torch, .. }: &NodeInfo| json!({ "host": host, "workers": workers, "gpus": gpus, "driver": driver, "torch": torch });
+    nodes.iter().map(one).collect()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::finding::Code;
+    use crate::model::finding::Code;
 
     #[test]
     fn what_many_tasks_find_is_said_once_with_their_nodes() {

@@ -9,7 +9,7 @@ use crate::text::{numbered, printable};
 /// The first failure is not among these: the report on it follows when the other ranks have ended.
 pub fn text(notice: &Notice, quiet: bool) -> Option<String> {
     let line = match notice {
-        Notice::Trouble(finding) => return Some(findings::in_launch([finding], quiet)),
+        Notice::Warning(finding) => return Some(findings::in_launch([finding], quiet)),
         Notice::Killing { ranks, after } => {
             let ranks = numbered("rank", ranks.iter().copied());
             match after {

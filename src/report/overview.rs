@@ -5,11 +5,11 @@ use serde::Serialize;
 
 use super::{Record, findings, nodes, plan};
 use crate::checks::Case;
-use crate::exit;
 use crate::facts::gpu::Driver;
-use crate::finding::{Severity, Topic};
-use crate::plan::role::Role;
-use crate::source::{Source, Sourced};
+use crate::model::exit;
+use crate::model::finding::{Severity, Topic};
+use crate::model::source::{Source, Sourced};
+use crate::placer::Role;
 use crate::text::{count, join, printable, shell_word};
 
 const HEADING: Style = Style::new().bold();
@@ -124,7 +124,7 @@ fn summary(topic: Topic, case: Case<'_>, smoke: Option<&str>) -> Option<(Status,
         },
         Topic::Cluster => {
             let job = facts.slurm.as_ref().map(|slurm| format!("SLURM job {}", slurm.job_id));
-            let nodes = (plan.part.role != Role::Alone).then(|| count(plan.part.nodes, "node"));
+            let nodes = (plan.part.role != Role::SingleNode).then(|| count(plan.part.nodes, "node"));
             Some(join(job.into_iter().chain(nodes), ", ")).filter(|text| !text.is_empty()).and_then(ok)
         }
         Topic::Smoke => match smoke {

@@ -4,10 +4,10 @@ use anstyle::Style;
 
 use super::Record;
 use crate::checks::Case;
-use crate::environment::Variables;
-use crate::plan::role::Role;
+use crate::model::environment::Variables;
+use crate::model::source::Source;
+use crate::placer::Role;
 use crate::plan::{Placement, Worker};
-use crate::source::Source;
 use crate::text::{count, join, numbered, printable, ranges, shell_line, shell_word};
 
 const HEADING: Style = Style::new().bold();
@@ -54,7 +54,7 @@ pub fn dry_run(record: Record<'_>) -> String {
     if let Some(config) = &case.request.config {
         text += &format!("config: {}\n", printable(&config.path.to_string_lossy()));
     }
-    if case.plan.part.role != Role::Alone {
+    if case.plan.part.role != Role::SingleNode {
         text += &format!("node: {}\n", printable(case.facts.node_name()));
         text += "the ranks and the address are those of equal nodes; the roll call settles them\n";
     }

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use anstyle::{AnsiColor, Style};
 
-use crate::guard::stacks::{Activity, Frame, Group, Sight, Stacks, Threads};
+use crate::model::stacks::{Frame, RankState, Threads};
+use crate::monitor::stacks::{Activity, Group, Stacks};
 use crate::text::{count, numbered, printable};
 
 const HEADING: Style = Style::new().bold();
@@ -49,8 +50,8 @@ fn ranks(numbers: &[u32]) -> String {
 fn summary(group: &Group) -> String {
     let verb = |one, several| if group.ranks.len() == 1 { one } else { several };
     let (is, has, does) = (verb("is", "are"), verb("has", "have"), verb("does", "do"));
-    let state = match &group.sight {
-        Sight::Stacks(Threads { main, .. }) => {
+    let state = match &group.state {
+        RankState::Stacks(Threads { main, .. }) => {
             let Some(frame) = main.iter().find(|frame| frame.own).or(main.first()) else {
                 return format!("{} {is} running no Python code", ranks(&group.ranks));
             };
@@ -64,20 +65,24 @@ fn summary(group: &Group) -> String {
             };
             format!("{doing} at {}", place(frame))
         }
-        Sight::NoAnswer => format!("{does} not answer: native code holds Python's lock (the GIL)"),
-        Sight::Stopped => format!("{does} not answer: stopped by a signal or a debugger"),
-        Sight::InKernel => format!("{does} not answer: waiting in the kernel, for a disk, NFS or the driver"),
-        Sight::Leaving => format!("{does} not answer: exiting, or past an `exec` or a close of all files"),
-        Sight::Unheard => format!("{is} on a node that does not answer"),
-        Sight::Exited => format!("{has} exited"),
-        Sight::Unguarded => format!("{has} no guard to ask for a stack"),
+        RankState::NoAnswer => format!("{does} not answer: native code holds Python's lock (the GIL)"),
+        RankState::Stopped => format!("{does} not answer: stopped by a signal or a debugger"),
+        RankState::InKernel => {
+            format!("{does} not answer: waiting in the kernel, for a disk, NFS or the driver")
+        }
+        RankState::Leaving => {
+            format!("{does} not answer: exiting, or past an `exec` or a close of all files")
+        }
+        RankState::Unheard => format!("{is} on a node that does not answer"),
+        RankState::Exited => format!("{has} exited"),
+        RankState::Unguarded => format!("{has} no guard to ask for a stack"),
     };
     format!("{} {state}", ranks(&group.ranks))
 }
 
 /// The main thread's stack in the order of a traceback, then the other threads.
 fn details(group: &Group) -> Vec<String> {
-    let Sight::Stacks(Threads { main, .. }) = &group.sight else { return Vec::new() };
+    let RankState::Stacks(Threads { main, .. }) = &group.state else { return Vec::new() };
     let mut lines = Vec::new();
     let (shown, left_out) = abridge(main);
     for frame in shown.into_iter().rev() {
@@ -119,8 +124,8 @@ fn place(frame: &Frame) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::guard::stacks::Thread;
-    use crate::guard::stacks::tests::{ALL_REDUCE, LOADING, at, frames, job};
+    use crate::model::stacks::Thread;
+    use crate::monitor::stacks::tests::{ALL_REDUCE, LOADING, at, frames, job};
 
     fn plain(stacks: &Stacks, silence: Option<Duration>, ends_job: bool) -> String {
         anstream::adapter::strip_str(&text(stacks, silence, ends_job)).to_string()
@@ -130,7 +135,7 @@ mod tests {
     fn a_hang_points_at_the_odd_one_out() {
         let threads =
             vec![Thread { name: "fetch\n".into(), frames: frames("/v/ssl.py:1:read data.py:7:fetch") }];
-        let stuck = Sight::Stacks(Threads { main: frames(LOADING), threads });
+        let stuck = RankState::Stacks(Threads { main: frames(LOADING), threads });
         let stacks = job(std::iter::repeat_n(at(ALL_REDUCE), 7).chain([stuck]));
         insta::assert_snapshot!(plain(&stacks, Some(Duration::from_secs(300)), false), @r#"
         gpulaunch: no rank has written for 5m; the job goes on
@@ -150,7 +155,8 @@ mod tests {
 
     #[test]
     fn ranks_without_a_stack_say_why() {
-        let stacks = job([Sight::Exited, Sight::Exited, Sight::InKernel, Sight::Unguarded, at("")]);
+        let stacks =
+            job([RankState::Exited, RankState::Exited, RankState::InKernel, RankState::Unguarded, at("")]);
         insta::assert_snapshot!(plain(&stacks, None, true), @r"
         gpulaunch: stacks, as asked; ending the job
           ranks 0-1 have exited

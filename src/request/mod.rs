@@ -8,9 +8,9 @@ use std::time::Duration;
 use nix::sys::signal::Signal;
 
 use crate::accelerate;
-use crate::environment::Environment;
-use crate::finding::{Finding, Severity};
-use crate::source::{Source, Sourced};
+use crate::model::environment::Environment;
+use crate::model::finding::FindingPolicy;
+use crate::model::source::{Source, Sourced};
 use crate::text::shell_line;
 
 /// More on one node can only be a slip.
@@ -27,10 +27,10 @@ pub struct Request {
     pub target: Option<Target>,
     pub config: Option<ConfigFile>,
     pub shape: Shape,
-    pub rendezvous: Rendezvous,
+    pub rendezvous: RendezvousOptions,
     pub supervision: Supervision,
     pub logging: Logging,
-    pub preflight: Preflight,
+    pub preflight: CheckOptions,
     pub reporting: Reporting,
     pub launch_blocking: Option<Source>,
     /// Present where accelerate would have launched the job, so that its variables are due.
@@ -150,7 +150,7 @@ pub enum Binding {
 
 /// How the nodes of a job find each other.
 #[derive(Clone, Debug, Default)]
-pub struct Rendezvous {
+pub struct RendezvousOptions {
     pub backend: Backend,
     pub standalone: Option<Source>,
     /// From the endpoint, else `--master-addr` or `main_process_ip`.
@@ -161,7 +161,7 @@ pub struct Rendezvous {
     pub port_is_a_preference: bool,
     pub run_id: Option<String>,
     pub local_addr: Option<String>,
-    pub is_host: Option<bool>,
+    pub is_coordinator: Option<bool>,
     pub join_timeout: Option<Duration>,
     pub last_call_timeout: Option<Duration>,
     pub exit_barrier_timeout: Option<Duration>,
@@ -233,30 +233,13 @@ impl StreamChoice {
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Preflight {
-    pub allow: BTreeSet<String>,
-    pub strict: bool,
+pub struct CheckOptions {
+    pub policy: FindingPolicy,
     pub probe_timeout: Duration,
     /// `check --assume-gpus`: lint for another machine, and look at no hardware.
     pub assume_gpus: Option<u32>,
     pub smoke: bool,
     pub smoke_timeout: Duration,
-}
-
-impl Preflight {
-    /// Applies `--allow`, which makes a note of any finding, and `--strict`.
-    pub fn weigh(&self, findings: impl IntoIterator<Item = Finding>) -> Vec<Finding> {
-        let weigh = |finding: Finding| match finding.severity {
-            Severity::Note => finding,
-            _ if self.allow.contains(&finding.code) => {
-                let message = format!("{} (allowed)", finding.message);
-                Finding { severity: Severity::Note, message, hint: String::new(), ..finding }
-            }
-            _ if self.strict => Finding { severity: Severity::Error, ..finding },
-            _ => finding,
-        };
-        findings.into_iter().map(weigh).collect()
-    }
 }
 
 /// What we say ourselves, and where.

@@ -5,9 +5,9 @@ use std::thread;
 use std::time::Duration;
 
 use super::control::{self, Record};
-use crate::environment::Environment;
 use crate::facts::slurm::Slurm;
-use crate::finding::{Finding, codes};
+use crate::model::environment::Environment;
+use crate::model::finding::{Finding, codes};
 use crate::request::Request;
 use crate::text::{count, join};
 

@@ -3,8 +3,8 @@
 use std::io::{self, Write};
 use std::process::{Command, Stdio};
 
-use crate::environment::Environment;
 use crate::facts::slurm::lists;
+use crate::model::environment::Environment;
 use crate::text::printable;
 
 /// SLURM's commands take variables with these prefixes as options.

@@ -10,11 +10,11 @@ use nix::unistd::{self, Pid};
 
 use super::control::{self, Record};
 use super::srun;
-use crate::cluster::Token;
-use crate::exit;
 use crate::facts::slurm::{DISPATCH_VARIABLE, Slurm, same_host};
-use crate::finding::{Finding, codes};
-use crate::plan::role::Dispatch;
+use crate::model::environment::TOKEN_VARIABLE;
+use crate::model::exit;
+use crate::model::finding::{Finding, codes};
+use crate::placer::Dispatch;
 use crate::request::Request;
 use crate::supervise::signals::{self, FORWARDED};
 use crate::text::shell_line;
@@ -75,7 +75,7 @@ fn command(
     let mut command = control::command("srun", environment);
     command.args(arguments).stdin(Stdio::null());
     command
-        .env(Token::VARIABLE, hex::encode(token))
+        .env(TOKEN_VARIABLE, hex::encode(token))
         .env(DISPATCH_VARIABLE, format!("{} {address}", slurm.job_id));
     Ok(command)
 }

@@ -6,8 +6,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use crate::facts::slurm::Slurm;
-use crate::finding::{Finding, codes};
-use crate::plan::role::Dispatch;
+use crate::model::finding::{Finding, codes};
+use crate::placer::Dispatch;
 use crate::request::Request;
 
 codes! {

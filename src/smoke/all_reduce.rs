@@ -7,8 +7,8 @@ use std::{fmt, io};
 
 use serde::Deserialize;
 
-use crate::diagnose::Failure;
-use crate::finding::{Finding, codes};
+use crate::model::failure::Failure;
+use crate::model::finding::{Finding, codes};
 use crate::text::count;
 
 codes! {

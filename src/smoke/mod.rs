@@ -5,8 +5,8 @@ mod all_reduce;
 pub use self::all_reduce::AllReduce;
 use crate::facts::gpu::Device;
 use crate::facts::gpu::exercise::{self, Ended, Flaw, Results, Step, Trial};
-use crate::finding::{Finding, codes};
-use crate::mask::{self, Entry};
+use crate::model::finding::{Finding, codes};
+use crate::model::mask::{self, Entry};
 use crate::request::Request;
 use crate::text::{count, join};
 

@@ -12,8 +12,8 @@ use super::machine::{Action, Event, Machine};
 use super::output::Relay;
 use super::signals::{FORWARDED, Listener, Origin, Received};
 use super::{Notice, trouble};
-use crate::finding::Finding;
-use crate::outcome::{Ending, Outcome, RankEnd, Status};
+use crate::model::finding::Finding;
+use crate::model::outcome::{Ending, Outcome, RankEnd, Status};
 use crate::plan::Worker;
 
 pub struct Attempt<'a> {
@@ -66,7 +66,7 @@ impl<'a> Attempt<'a> {
         for event in late_signals.collect::<Vec<_>>() {
             self.apply(machine, event);
         }
-        for message in self.mailbox.take(|message| matches!(message, Message::Trouble(_))) {
+        for message in self.mailbox.take(|message| matches!(message, Message::Warning(_))) {
             self.read(message);
         }
 
@@ -119,8 +119,8 @@ impl<'a> Attempt<'a> {
             Message::StacksDone => Some(Event::StacksDone),
             Message::Hung => Some(Event::End(Ending::Hung)),
             Message::Wake => None,
-            Message::Trouble(finding) => {
-                (self.notify)(Notice::Trouble(finding));
+            Message::Warning(finding) => {
+                (self.notify)(Notice::Warning(finding));
                 None
             }
         }
@@ -156,7 +156,7 @@ impl<'a> Attempt<'a> {
         if self.pids.is_empty() {
             return Err(trouble::no_resources(io::Error::other("the keeper process ended")));
         }
-        (self.notify)(Notice::Trouble(trouble::keeper_lost()));
+        (self.notify)(Notice::Warning(trouble::keeper_lost()));
         for index in 0..self.workers.len() {
             if self.exits[index].is_none() {
                 super::keeper::signal_group(self.pids[index], Signal::SIGKILL);
@@ -210,7 +210,7 @@ fn is_stale(message: &Message) -> bool {
         Message::StacksDone | Message::Hung => true,
         // It would kill a worker that has yet to install its handler.
         Message::Signal(signal) => FORWARDED.contains(signal),
-        Message::Stop { .. } | Message::Wake | Message::Trouble(_) => false,
+        Message::Stop { .. } | Message::Wake | Message::Warning(_) => false,
     }
 }
 

@@ -8,7 +8,7 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::signal::Signal;
 
 use super::output::Console;
-use crate::finding::Finding;
+use crate::model::finding::Finding;
 
 /// Steers the job from any thread. No method blocks.
 #[derive(Clone)]
@@ -27,9 +27,9 @@ impl Handle {
         self.stderr.say(text);
     }
 
-    /// Raises `Notice::Trouble`.
+    /// Raises `Notice::Warning`.
     pub fn warn(&self, finding: Finding) {
-        self.mailbox.send(Message::Trouble(finding));
+        self.mailbox.send(Message::Warning(finding));
     }
 
     /// Ends that attempt as `Ending::Elsewhere`, even if it has yet to start, and never a later one.
@@ -66,7 +66,7 @@ pub enum Message {
     StacksDone,
     Hung,
     Wake,
-    Trouble(Finding),
+    Warning(Finding),
 }
 
 /// A queue of messages that `poll` can wait for. Clones share it.

@@ -4,7 +4,6 @@
 //! owns the workers, and [`output`] carries what they write. `docs/supervision.md` has the reasons.
 
 mod attempt;
-mod footprint;
 mod handle;
 mod keeper;
 mod machine;
@@ -27,11 +26,11 @@ pub use self::keeper::{ARGUMENT as KEEPER_ARGUMENT, main as keeper_main};
 use self::machine::{Machine, Policy};
 use self::output::Outputs;
 use self::signals::{Listener, Received};
-use crate::file_limit;
-use crate::finding::Finding;
-use crate::outcome::{Ending, Outcome, Status};
+use crate::model::finding::Finding;
+use crate::model::outcome::{Ending, Outcome, Status};
 use crate::plan::Worker;
 use crate::request::{Logging, Supervision};
+use crate::sys::file_limit;
 
 /// How long a reader may take nothing before a launcher that was told to stop leaves without it.
 const READER_PATIENCE: Duration = Duration::from_secs(2);
@@ -78,7 +77,7 @@ pub enum Notice {
     /// SIGQUIT. If `ending`, the job ends at [`Handle::stacks_done`].
     StacksWanted { ending: bool },
     /// A warning for the user.
-    Trouble(Finding),
+    Warning(Finding),
 }
 
 /// Runs the attempts of one job. Dropping it waits until all output is written, so whatever should
@@ -156,7 +155,6 @@ impl Supervisor {
         let mut machine = Machine::new(Policy::new(&self.settings), ranks);
         let relay = self.outputs.relay(&self.settings, attempt, run_id, workers, notify)?;
         let running = Attempt::start(attempt, workers, relay, &mut self.keeper, &self.mailbox, notify)?;
-        footprint::shed();
         let outcome = running.supervise(&mut machine, &self.settings.host);
         self.stop_signal = machine.stop_signal();
         let outcome = outcome?;

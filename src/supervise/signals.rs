@@ -20,7 +20,7 @@ use nix::sys::time::TimeValLike;
 use nix::time::{ClockId, clock_gettime};
 use nix::unistd;
 
-use crate::exit;
+use crate::model::exit;
 
 /// These end the job, as do those of `--signals-to-handle`.
 pub const ENDING: [Signal; 4] = [SIGTERM, SIGINT, SIGHUP, SIGQUIT];

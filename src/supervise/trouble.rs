@@ -3,7 +3,7 @@
 use std::io::{self, ErrorKind};
 use std::path::Path;
 
-use crate::finding::{Fault, Finding, codes};
+use crate::model::finding::{Fault, Finding, codes};
 use crate::plan::Worker;
 use crate::text;
 

@@ -9,9 +9,10 @@ use std::path::PathBuf;
 
 use crate::cli::{Tool, command};
 use crate::diagnose::Signature;
-use crate::finding::Code;
+use crate::model::exit;
+use crate::model::finding::Code;
 use crate::request::Format;
-use crate::{diagnose, exit, report};
+use crate::{diagnose, report};
 
 pub fn run(tool: Tool) -> u8 {
     let answer = match tool {

@@ -7,11 +7,12 @@ use std::path::Path;
 use std::process::Command;
 use std::{env, fs};
 
-use crate::environment::Environment;
 use crate::facts::program;
+use crate::model::environment::Environment;
+use crate::model::exit;
+use crate::report;
 use crate::request::Request;
 use crate::text::{printable, shell_word};
-use crate::{exit, report};
 
 const NAMES: [&str; 3] = ["torchrun", "accelerate", "accelerate-launch"];
 

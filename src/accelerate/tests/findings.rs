@@ -1,7 +1,7 @@
 //! Each finding beside the nearest job that does not raise it.
 
 use super::job;
-use crate::finding::Severity::{self, Error, Note, Warning};
+use crate::model::finding::Severity::{self, Error, Note, Warning};
 
 const MULTI: &str = "distributed_type: MULTI_GPU";
 const FSDP: &str = "distributed_type: FSDP";

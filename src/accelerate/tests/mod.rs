@@ -9,9 +9,9 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use super::{Config, Context, Given, Settings, resolve};
-use crate::environment::Environment;
-use crate::finding::Finding;
-use crate::source::Source;
+use crate::model::environment::Environment;
+use crate::model::finding::Finding;
+use crate::model::source::Source;
 
 /// `yaml` has `;` for its line ends, and is empty for no file. `words` holds flags as `name` or
 /// `name=value`, and variables as `NAME=value`.

@@ -11,7 +11,7 @@ use proptest::sample::select;
 
 use super::{Job, parse};
 use crate::accelerate::{default_config, read, table};
-use crate::environment::Environment;
+use crate::model::environment::Environment;
 
 const CLEAN: &str = "\
 distributed_type: FSDP

@@ -4,7 +4,7 @@ use super::Case;
 use crate::facts::Facts;
 use crate::facts::gpu::health::NvmlState;
 use crate::facts::gpu::{Driver, Gpus};
-use crate::finding::{Fault, Finding, codes};
+use crate::model::finding::{Fault, Finding, codes};
 use crate::request::Mode;
 use crate::text::numbered;
 

@@ -3,7 +3,7 @@
 use super::{Case, absent};
 use crate::facts::gpu::health::NvmlState;
 use crate::facts::gpu::{Driver, Gpus, NO_DEVICE};
-use crate::finding::{Finding, codes};
+use crate::model::finding::{Finding, codes};
 
 codes! {
     /// The `libcuda.so.1` that the workers would load is the CUDA toolkit's stub, which exists only to

@@ -2,7 +2,7 @@
 
 use super::Trouble;
 use crate::facts::gpu::health::{Fabric, Health, NvmlState, Recovery, Slowdown};
-use crate::finding::{Finding, codes};
+use crate::model::finding::{Finding, codes};
 use crate::text::count;
 
 codes! {

@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 
 use super::{Case, gather, hardware, used};
 use crate::facts::gpu::{Device, ORDER_VARIABLE};
-use crate::finding::{Finding, Severity, codes};
-use crate::mask::{self, Entry};
-use crate::source::Source;
+use crate::model::finding::{Finding, Severity, codes};
+use crate::model::mask::{self, Entry};
+use crate::model::source::Source;
 use crate::text::{count, join};
 
 codes! {

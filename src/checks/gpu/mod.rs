@@ -10,7 +10,7 @@ mod rtx;
 use super::Case;
 use crate::facts::gpu::health::Health;
 use crate::facts::gpu::{Device, Gpus};
-use crate::finding::{Code, Finding, Severity};
+use crate::model::finding::{Code, Finding, Severity};
 use crate::text::{join, numbered};
 
 pub const CHECKS: &[super::Check] = &[|case| if case.plan.on_gpus { all(case) } else { Vec::new() }];

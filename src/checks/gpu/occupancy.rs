@@ -3,7 +3,7 @@
 use super::{Trouble, gather};
 use crate::facts::gpu::health::{ComputeMode, Health, Occupant, Usage};
 use crate::facts::gpu::{Device, Gpus};
-use crate::finding::{Finding, codes};
+use crate::model::finding::{Finding, codes};
 use crate::text::join;
 
 codes! {

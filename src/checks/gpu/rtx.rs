@@ -2,7 +2,7 @@
 
 use super::Case;
 use crate::accelerate::{FIRST_DRIVER_FOR_RTX_40, release};
-use crate::finding::{Finding, codes};
+use crate::model::finding::{Finding, codes};
 use crate::plan::Placement;
 use crate::text::join;
 
@@ -48,7 +48,7 @@ fn is_set_by_us(Case { request, facts, plan }: Case<'_>, name: &str) -> bool {
         node_rank: 0,
         nodes: plan.part.nodes,
         first_rank: 0,
-        world_size: plan.workers.value.saturating_mul(plan.part.nodes).saturating_mul(plan.part.seat.of),
+        world_size: plan.workers.value.saturating_mul(plan.part.nodes).saturating_mul(plan.part.gpu_share.of),
         master_addr: String::new(),
         master_port: 0,
         run_id: String::new(),

@@ -2,7 +2,7 @@
 
 use super::{error_if, on_gpus_only, typed, uses_torch};
 use crate::checks::Case;
-use crate::finding::{Finding, codes};
+use crate::model::finding::{Finding, codes};
 use crate::text::{join, nearest, printable};
 
 codes! {

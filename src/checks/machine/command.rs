@@ -5,9 +5,9 @@ use std::path::Path;
 use super::{runs_here, typed};
 use crate::checks::Case;
 use crate::facts::program::Obstacle;
-use crate::finding::{Finding, codes};
+use crate::model::finding::{Finding, codes};
+use crate::model::source::Source;
 use crate::request::Request;
-use crate::source::Source;
 use crate::text::{nearest, printable};
 
 const SUBCOMMANDS: [&str; 6] = ["check", "diagnose", "explain", "shims", "completions", "man"];

@@ -2,7 +2,7 @@
 
 use super::runs_here;
 use crate::checks::Case;
-use crate::finding::{Finding, codes};
+use crate::model::finding::{Finding, codes};
 use crate::plan::binding::{self, Unbound};
 use crate::text::{count, numbered};
 

@@ -2,7 +2,7 @@
 
 use super::{error_if, runs_here, typed, uses_torch};
 use crate::checks::Case;
-use crate::finding::{Finding, codes};
+use crate::model::finding::{Finding, codes};
 
 codes! {
     /// The DeepSpeed file that the config or the command line names does not exist, or is not JSON.

@@ -3,9 +3,9 @@
 use super::{error_if, has_several_ranks, on_gpus_only, runs_here, typed, uses_torch};
 use crate::checks::Case;
 use crate::facts::host::Interface;
-use crate::finding::{Finding, codes};
-use crate::plan::role::{Role, is_loopback};
-use crate::source::Sourced;
+use crate::model::finding::{Finding, codes};
+use crate::model::source::Sourced;
+use crate::placer::{Role, is_loopback};
 use crate::text::{join, printable};
 
 codes! {
@@ -96,7 +96,7 @@ fn nccl_selects(list: &str, name: &str) -> bool {
 
 /// Several launchers that meet on loopback are all on this host.
 fn has_other_hosts(case: Case<'_>) -> bool {
-    let Role::Member(meeting) = &case.plan.part.role else { return false };
+    let Role::MultiNode(meeting) = &case.plan.part.role else { return false };
     case.plan.part.nodes > 1 && !is_loopback(&meeting.host.value)
 }
 

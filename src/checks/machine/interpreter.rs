@@ -2,8 +2,8 @@
 
 use super::{runs_here, typed};
 use crate::checks::Case;
-use crate::finding::{Finding, codes};
-use crate::source::Source;
+use crate::model::finding::{Finding, codes};
+use crate::model::source::Source;
 
 codes! {
     /// A virtual or conda environment is active, but the job would run with another Python, and so

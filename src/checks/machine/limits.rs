@@ -3,7 +3,7 @@
 use super::{has_several_ranks, runs_here, uses_torch};
 use crate::checks::Case;
 use crate::facts::host::Limit;
-use crate::finding::{Finding, codes};
+use crate::model::finding::{Finding, codes};
 use crate::text::count;
 
 codes! {

@@ -15,8 +15,8 @@ mod values;
 
 pub use self::port::port_taken;
 use super::Case;
-use crate::finding::Severity;
-use crate::plan::role::Role;
+use crate::model::finding::Severity;
+use crate::placer::Role;
 use crate::text::{printable, shell_word};
 
 pub const CHECKS: &[super::Check] = &[
@@ -48,7 +48,7 @@ fn uses_torch(case: Case<'_>) -> bool {
 }
 
 fn has_several_ranks(case: Case<'_>) -> bool {
-    case.plan.workers.value > 1 || case.plan.part.role != Role::Alone
+    case.plan.workers.value > 1 || case.plan.part.role != Role::SingleNode
 }
 
 /// A job is refused only where we can see that it would run into the problem.

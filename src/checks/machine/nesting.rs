@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use crate::checks::Case;
-use crate::finding::{Finding, codes};
+use crate::model::finding::{Finding, codes};
 use crate::request::Target;
 
 codes! {

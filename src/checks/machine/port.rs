@@ -1,8 +1,8 @@
 //! A port that the job has to use and cannot have.
 
 use crate::facts::host::Holder;
-use crate::finding::{Finding, codes};
-use crate::source::{Source, Sourced};
+use crate::model::finding::{Finding, codes};
+use crate::model::source::{Source, Sourced};
 use crate::text::printable;
 
 codes! {

@@ -5,8 +5,8 @@
 
 use super::on_gpus_only;
 use crate::checks::Case;
-use crate::finding::{Finding, Severity, codes};
-use crate::source::Source;
+use crate::model::finding::{Finding, Severity, codes};
+use crate::model::source::Source;
 use crate::text::printable;
 
 codes! {

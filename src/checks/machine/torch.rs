@@ -4,8 +4,8 @@ use super::{error_if, runs_here, typed, uses_torch};
 use crate::checks::Case;
 use crate::facts::gpu::{Device, Versions};
 use crate::facts::program::{Build, Kernels, Python, Shadow, Torch};
-use crate::finding::{Finding, Severity, codes};
-use crate::source::Source;
+use crate::model::finding::{Finding, Severity, codes};
+use crate::model::source::Source;
 use crate::text::{join, printable};
 
 codes! {

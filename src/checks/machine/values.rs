@@ -3,8 +3,8 @@
 use super::{error_if, on_gpus_only, typed, uses_torch};
 use crate::checks::Case;
 use crate::facts::gpu::{ORDER_VARIABLE, ORDERS};
-use crate::finding::{Finding, Severity, codes};
-use crate::source::Source;
+use crate::model::finding::{Finding, Severity, codes};
+use crate::model::source::Source;
 use crate::text::nearest;
 
 codes! {

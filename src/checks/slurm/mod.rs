@@ -1,8 +1,8 @@
 //! The node against what SLURM says that it granted. The job's shape is judged in `plan::role`.
 
 use super::{Case, Check};
-use crate::finding::{Finding, codes};
-use crate::source::Source;
+use crate::model::finding::{Finding, codes};
+use crate::model::source::Source;
 use crate::text::count;
 
 codes! {
@@ -36,7 +36,7 @@ fn gpus_missing(case: Case<'_>) -> Vec<Finding> {
 
 fn gpus_unused(Case { plan, .. }: Case<'_>) -> Vec<Finding> {
     let (Some(grant), Some(asked)) = (&plan.part.grant, &plan.asked) else { return Vec::new() };
-    let used = plan.workers.value.saturating_mul(plan.part.seat.of);
+    let used = plan.workers.value.saturating_mul(plan.part.gpu_share.of);
     let finding = (plan.on_gpus && asked.value == plan.workers.value && used < grant.visible).then(|| {
         let message = format!(
             "{} puts workers on {used} of the {} GPUs that SLURM granted",
@@ -48,7 +48,7 @@ fn gpus_unused(Case { plan, .. }: Case<'_>) -> Vec<Finding> {
 }
 
 fn few_cpus(Case { facts, plan, .. }: Case<'_>) -> Vec<Finding> {
-    let workers = plan.workers.value.saturating_mul(plan.part.seat.of);
+    let workers = plan.workers.value.saturating_mul(plan.part.gpu_share.of);
     let cpus = facts.slurm.as_ref().and_then(|slurm| slurm.cpus_on_node);
     // Where the site enforces the allocation, the check of our affinity mask has said it already.
     let is_enforced = facts.host.cpus.len() < facts.host.online_cpus.min(plan.workers.value as usize);

@@ -5,20 +5,22 @@ mod muster;
 
 use std::time::Duration;
 
-pub use self::event::{Action, Event};
+pub use self::event::{Action, ClusterEvent};
 use self::muster::Muster;
 use super::dial::Trouble;
 use super::findings;
 use super::line::{BEAT, Change, Line, Now};
-use super::message::{Down, Gathered, Office, Refusal, Start, Summary, Up, Verdict};
+use super::message::{Office, Refusal, Start, ToClient, ToCoordinator};
 use super::skew::Skew;
 use super::trim;
 use super::wire::{self, Decoder, Frame, Garbage};
-use crate::exit;
-use crate::finding::Finding;
-use crate::outcome::Ending;
+use crate::model::attempt::{AttemptResults, Conclusion};
+use crate::model::exit;
+use crate::model::finding::Finding;
+use crate::model::node::RendezvousSummary;
+use crate::model::outcome::Ending;
+use crate::placer::RendezvousPlan;
 use crate::plan::Placement;
-use crate::plan::role::Meeting;
 
 /// As torchrun's.
 const EXIT_BARRIER: Duration = Duration::from_secs(300);
@@ -31,11 +33,11 @@ enum Phase {
     Running,
     /// Our workers are gone, and the others' are not.
     Ended {
-        own: Gathered,
+        own: AttemptResults,
         since: Duration,
     },
     /// There will be no verdict from the host, so the launcher judges what it has.
-    Judging(Gathered),
+    Judging(AttemptResults),
     Over,
 }
 
@@ -47,12 +49,12 @@ struct Session {
     host_died: bool,
     is_stopping: bool,
     /// Reached without us, while we were out of contact.
-    early_verdict: Option<Verdict>,
+    early_verdict: Option<Conclusion>,
 }
 
 #[derive(Debug)]
 pub struct Guest {
-    meeting: Meeting,
+    meeting: RendezvousPlan,
     exit_barrier: Option<Duration>,
     phase: Phase,
     session: Option<Session>,
@@ -66,7 +68,7 @@ pub struct Guest {
 }
 
 impl Guest {
-    pub fn new(meeting: Meeting, exit_barrier: Option<Duration>) -> Self {
+    pub fn new(meeting: RendezvousPlan, exit_barrier: Option<Duration>) -> Self {
         Self {
             meeting,
             exit_barrier,
@@ -96,26 +98,32 @@ impl Guest {
         self.session.as_ref().map(|session| session.start.door)
     }
 
-    pub fn say(&mut self, message: Up, now: Now) {
+    pub fn say(&mut self, message: ToCoordinator, now: Now) {
         match (message, &self.phase) {
-            (Up::Muster { entry, patience }, Phase::Preparing) => {
+            (ToCoordinator::Muster { entry, patience }, Phase::Preparing) => {
                 self.workers = entry.workers;
                 let muster = Muster::new(entry, patience, now.ran);
                 self.send(muster.message(now.ran));
                 self.phase = Phase::Mustering(muster);
             }
-            (Up::Ended { mut outcome, may_restart, trouble }, Phase::Running) => {
-                let own = Gathered { outcome: outcome.clone(), troubles: Vec::from_iter(trouble.clone()) };
+            (ToCoordinator::Ended(mut results), Phase::Running) => {
+                // If this launcher has to decide from its own results, it has lost the others.
+                let own = AttemptResults { lacks_launcher: true, ..results.clone() };
                 self.phase = Phase::Ended { own, since: now.ran };
-                self.skew.correct(&mut outcome);
-                self.send(Up::Ended { outcome, may_restart, trouble });
+                self.skew.correct(&mut results.outcome);
+                self.send(ToCoordinator::Ended(results));
             }
-            (Up::Judged(blame), Phase::Judging(gathered)) => {
-                let Gathered { outcome, troubles } = gathered.clone();
-                let reports = self.lost().is_none() || self.speaks_for_the_host();
-                self.finish(Event::Verdict(Verdict { outcome, blame, troubles, restart: false, reports }));
+            (ToCoordinator::Decided(decision), Phase::Judging(gathered)) => {
+                let AttemptResults { outcome, errors, .. } = gathered.clone();
+                let prints_failure = self.lost().is_none() || self.speaks_for_the_host();
+                self.finish(ClusterEvent::Conclusion(Conclusion {
+                    outcome,
+                    errors,
+                    decision,
+                    prints_failure,
+                }));
             }
-            (signal @ Up::Signal { number, stops: true }, Phase::Mustering(_)) => {
+            (signal @ ToCoordinator::Signal { number, stops: true }, Phase::Mustering(_)) => {
                 self.send(signal);
                 self.leave_for(number);
             }
@@ -142,7 +150,7 @@ impl Guest {
         match trouble {
             Trouble::Unreachable(why) => muster.trouble = why,
             Trouble::Final(finding) => self.give_up(*finding),
-            Trouble::PortTaken => self.finish(Event::PortTaken),
+            Trouble::PortTaken => self.finish(ClusterEvent::PortTaken),
         }
     }
 
@@ -158,7 +166,10 @@ impl Guest {
         self.decoder = None;
         self.line.closed(now.ran);
         // Elsewhere someone may start the host again.
-        if self.session.is_none() && self.meeting.under_srun && self.line.is_in_contact(now.ran) {
+        if self.session.is_none()
+            && !self.meeting.placer.launchers_can_return
+            && self.line.is_in_contact(now.ran)
+        {
             self.give_up(findings::lost(&[self
                 .meeting
                 .expected_hosts
@@ -180,18 +191,18 @@ impl Guest {
         match (&mut self.phase, lost) {
             (Phase::Mustering(_), Some(lost)) => self.give_up(lost),
             (Phase::Mustering(muster), None) => match muster.tick(&self.meeting, is_connected, now.ran) {
-                Ok(news) => news.into_iter().for_each(|finding| self.tell(Event::Notice(finding))),
-                Err(refusal) => self.finish(Event::Refused(refusal)),
+                Ok(news) => news.into_iter().for_each(|finding| self.tell(ClusterEvent::Notice(finding))),
+                Err(refusal) => self.finish(ClusterEvent::Refused(refusal)),
             },
             _ => self.wait_for_verdict(now.ran),
         }
     }
 
-    fn tell(&mut self, event: Event) {
+    fn tell(&mut self, event: ClusterEvent) {
         self.actions.push(Action::Tell(event));
     }
 
-    fn send(&mut self, mut message: Up) {
+    fn send(&mut self, mut message: ToCoordinator) {
         let launchers =
             self.session.as_ref().map_or(self.meeting.max_launchers, |session| session.start.launchers);
         trim::to_share(&mut message, launchers);
@@ -204,7 +215,7 @@ impl Guest {
         self.actions.push(Action::Send(self.line.beat(now.wall, now)));
     }
 
-    fn finish(&mut self, event: Event) {
+    fn finish(&mut self, event: ClusterEvent) {
         (self.phase, self.decoder) = (Phase::Over, None);
         self.actions.push(Action::HangUp);
         self.tell(event);
@@ -212,20 +223,22 @@ impl Guest {
 
     fn give_up(&mut self, reason: Finding) {
         if let Phase::Mustering(muster) = &self.phase {
-            self.finish(Event::Refused(muster.refusal([reason])));
+            self.finish(ClusterEvent::Refused(muster.refusal([reason])));
         }
     }
 
     /// A signal has ended the job while it had no workers.
     fn leave_for(&mut self, signal: i32) {
-        let summary =
-            Summary { speaks: self.session.is_none() || self.speaks_for_the_host(), ..Summary::default() };
-        self.finish(Event::Refused(Refusal { exit_code: exit::for_signal(signal), summary }));
+        let summary = RendezvousSummary {
+            prints: self.session.is_none() || self.speaks_for_the_host(),
+            ..RendezvousSummary::default()
+        };
+        self.finish(ClusterEvent::Refused(Refusal { exit_code: exit::for_signal(signal), summary }));
     }
 
     fn listen(&mut self, now: Now) -> Result<(), Garbage> {
         while let Some(decoder) = &mut self.decoder
-            && let Some(frame) = decoder.next::<Frame<Down>>(wire::DOWN_LIMIT)?
+            && let Some(frame) = decoder.next::<Frame<ToClient>>(wire::DOWN_LIMIT)?
         {
             if let Frame::Beat { asked, clock, .. } = frame {
                 self.skew = Skew::measured(asked, clock, now.wall);
@@ -239,31 +252,42 @@ impl Guest {
         Ok(())
     }
 
-    fn hear(&mut self, message: Down) {
+    fn hear(&mut self, message: ToClient) {
         match (message, &self.phase, &mut self.session) {
-            (Down::Notice(finding), ..) => self.tell(Event::Notice(finding)),
-            (Down::Start(start), Phase::Mustering(_), _) => self.start(start),
-            (Down::Refuse(refusal), Phase::Mustering(_), _) => self.finish(Event::Refused(refusal)),
-            (Down::Stop, _, Some(_)) => self.stop(),
-            (Down::Signal { number, stops: true }, Phase::Preparing | Phase::Mustering(_), _) => {
+            (ToClient::Notice(finding), ..) => self.tell(ClusterEvent::Notice(finding)),
+            (ToClient::Start(start), Phase::Mustering(_), _) => self.start(start),
+            (ToClient::Refuse(refusal), Phase::Mustering(_), _) => {
+                self.finish(ClusterEvent::Refused(refusal))
+            }
+            (ToClient::Stop, _, Some(_)) => self.stop(),
+            (ToClient::Signal { number, stops: true }, Phase::Preparing | Phase::Mustering(_), _) => {
                 self.leave_for(number)
             }
-            (Down::Signal { number, stops }, phase, Some(session)) => {
+            (ToClient::Signal { number, stops }, phase, Some(session)) => {
                 session.is_stopping |= stops;
-                self.actions
-                    .extend(matches!(phase, Phase::Running).then_some(Action::Tell(Event::Signal(number))));
+                self.actions.extend(
+                    matches!(phase, Phase::Running).then_some(Action::Tell(ClusterEvent::Signal(number))),
+                );
             }
-            (Down::CollectStacks(occasion), Phase::Running, _) => self.tell(Event::CollectStacks(occasion)),
-            (Down::Stacks(occasion, stacks), ..) => self.tell(Event::Stacks(occasion, stacks)),
-            (Down::HostEnded, _, Some(session)) => session.host_has_ended = true,
-            (Down::Judge(gathered), Phase::Ended { .. }, _) => self.tell(Event::Judge(gathered)),
-            (Down::Verdict(verdict), Phase::Ended { .. }, Some(session)) if verdict.restart => {
+            (ToClient::CollectStacks(reason), Phase::Running, _) => {
+                self.tell(ClusterEvent::CollectStacks(reason))
+            }
+            (ToClient::Stacks(reason, stacks), ..) => self.tell(ClusterEvent::Stacks(reason, stacks)),
+            (ToClient::HostEnded, _, Some(session)) => session.host_has_ended = true,
+            (ToClient::Decide(gathered), Phase::Ended { .. }, _) => self.tell(ClusterEvent::Decide(gathered)),
+            (ToClient::Conclusion(verdict), Phase::Ended { .. }, Some(session))
+                if verdict.decision.restart =>
+            {
                 session.host_has_ended = false;
                 self.phase = Phase::Preparing;
-                self.tell(Event::Verdict(verdict));
+                self.tell(ClusterEvent::Conclusion(verdict));
             }
-            (Down::Verdict(verdict), Phase::Ended { .. }, _) => self.finish(Event::Verdict(verdict)),
-            (Down::Verdict(verdict), Phase::Running, Some(session)) => session.early_verdict = Some(verdict),
+            (ToClient::Conclusion(verdict), Phase::Ended { .. }, _) => {
+                self.finish(ClusterEvent::Conclusion(verdict))
+            }
+            (ToClient::Conclusion(verdict), Phase::Running, Some(session)) => {
+                session.early_verdict = Some(verdict)
+            }
             _ => {}
         }
     }
@@ -278,7 +302,7 @@ impl Guest {
             master_port: start.store_port,
             run_id: self.meeting.run_id.clone(),
         };
-        self.tell(Event::Start(placement, std::mem::take(&mut start.summary)));
+        self.tell(ClusterEvent::Start(placement, std::mem::take(&mut start.summary)));
         self.session = Some(Session {
             start,
             host_has_ended: false,
@@ -293,12 +317,12 @@ impl Guest {
         if self.session.as_mut().is_some_and(|session| !std::mem::replace(&mut session.is_stopping, true))
             && matches!(self.phase, Phase::Running)
         {
-            self.tell(Event::Stop);
+            self.tell(ClusterEvent::Stop);
         }
     }
 
     fn notice(&mut self, change: Change) {
-        let speaks = self.speaks_for_the_host() && !matches!(self.phase, Phase::Judging(_) | Phase::Over);
+        let prints = self.speaks_for_the_host() && !matches!(self.phase, Phase::Judging(_) | Phase::Over);
         let Some(session) = &mut self.session else {
             if self.decoder.take().is_some() {
                 self.actions.push(Action::HangUp);
@@ -311,15 +335,15 @@ impl Guest {
                 session.host_died = true;
                 self.stop();
             }
-            Change::Silent if speaks => self.tell(Event::Notice(findings::silent(&host))),
-            Change::Back if speaks => self.tell(Event::Notice(findings::back(&host))),
+            Change::Silent if prints => self.tell(ClusterEvent::Notice(findings::silent(&host))),
+            Change::Back if prints => self.tell(ClusterEvent::Notice(findings::back(&host))),
             _ => {}
         }
     }
 
     fn speaks_for_the_host(&self) -> bool {
         let is_deputy = self.session.as_ref().is_some_and(|session| session.start.office == Office::Deputy);
-        is_deputy || !self.meeting.under_srun
+        is_deputy || !self.meeting.placer.merges_output
     }
 
     fn lost(&self) -> Option<Finding> {
@@ -337,14 +361,14 @@ impl Guest {
             finished_early && barrier.is_some_and(|barrier| now.saturating_sub(*since) >= barrier);
         match session.early_verdict.take() {
             Some(verdict) if verdict.outcome.ending != Ending::Finished => {
-                self.finish(Event::Verdict(verdict))
+                self.finish(ClusterEvent::Conclusion(verdict))
             }
             None if self.line.is_present() && !may_leave => {}
             _ => {
                 let mut own = own.clone();
-                own.troubles.extend(lost.filter(|_| !matches!(own.outcome.ending, Ending::Signalled(_))));
+                own.errors.extend(lost.filter(|_| !matches!(own.outcome.ending, Ending::Signalled(_))));
                 self.phase = Phase::Judging(own.clone());
-                self.tell(Event::Judge(own));
+                self.tell(ClusterEvent::Decide(own));
             }
         }
     }

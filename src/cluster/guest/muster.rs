@@ -3,10 +3,11 @@
 use std::time::Duration;
 
 use crate::cluster::findings;
-use crate::cluster::message::{Entry, Refusal, Summary, Up};
-use crate::exit;
-use crate::finding::{self, Finding, Severity};
-use crate::plan::role::Meeting;
+use crate::cluster::message::{Refusal, ToCoordinator};
+use crate::model::exit;
+use crate::model::finding::{self, Finding, Severity};
+use crate::model::node::{NodeInfo, RendezvousSummary};
+use crate::placer::RendezvousPlan;
 
 const FIRST_REMINDER: Duration = Duration::from_secs(5);
 const REMINDER: Duration = Duration::from_secs(60);
@@ -17,7 +18,7 @@ const DOOMED_WAIT: Duration = Duration::from_secs(60);
 
 #[derive(Debug)]
 pub struct Muster {
-    entry: Box<Entry>,
+    entry: Box<NodeInfo>,
     since: Duration,
     deadline: Duration,
     reminded: Option<Duration>,
@@ -26,20 +27,20 @@ pub struct Muster {
 }
 
 impl Muster {
-    pub fn new(entry: Box<Entry>, patience: Duration, now: Duration) -> Self {
+    pub fn new(entry: Box<NodeInfo>, patience: Duration, now: Duration) -> Self {
         let is_doomed = finding::refusal(&entry.findings).is_some();
         let deadline = now.saturating_add(if is_doomed { patience.min(DOOMED_WAIT) } else { patience });
         Self { entry, since: now, deadline, reminded: None, trouble: "no answer".to_owned() }
     }
 
-    pub fn message(&self, now: Duration) -> Up {
-        Up::Muster { entry: self.entry.clone(), patience: self.deadline.saturating_sub(now) }
+    pub fn message(&self, now: Duration) -> ToCoordinator {
+        ToCoordinator::Muster { entry: self.entry.clone(), patience: self.deadline.saturating_sub(now) }
     }
 
     /// What to say now, or to give up with.
     pub fn tick(
         &mut self,
-        meeting: &Meeting,
+        meeting: &RendezvousPlan,
         is_connected: bool,
         now: Duration,
     ) -> Result<Vec<Finding>, Refusal> {
@@ -65,6 +66,9 @@ impl Muster {
     pub fn refusal(&self, reasons: impl IntoIterator<Item = Finding>) -> Refusal {
         let findings: Vec<_> = self.entry.placed_findings().chain(reasons).collect();
         let exit_code = finding::refusal(&findings).unwrap_or(exit::FAILURE);
-        Refusal { exit_code, summary: Summary { findings, speaks: true, ..Summary::default() } }
+        Refusal {
+            exit_code,
+            summary: RendezvousSummary { findings, prints: true, ..RendezvousSummary::default() },
+        }
     }
 }

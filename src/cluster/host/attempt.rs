@@ -7,10 +7,11 @@ use super::muster::Muster;
 use super::roll::Seat;
 use super::{Id, Outbox, Phase, Terms, findings};
 use crate::cluster::line::{Change, GRACE};
-use crate::cluster::message::{Blame, Down, Gathered, Up, Verdict};
-use crate::finding::Finding;
-use crate::guard::{Occasion, RankStack, Sight};
-use crate::outcome::{Ending, Outcome, RankEnd};
+use crate::cluster::message::{ToClient, ToCoordinator};
+use crate::model::attempt::{AttemptResults, Conclusion, Decision};
+use crate::model::finding::Finding;
+use crate::model::outcome::{Ending, Outcome, RankEnd};
+use crate::model::stacks::{RankStack, RankState, StackReason};
 
 /// A scheduler's signal reaches all nodes within this time.
 const ONE_SIGNAL: Duration = Duration::from_secs(5);
@@ -23,13 +24,12 @@ struct Member {
     seat: Seat,
     is_present: bool,
     is_quiet: bool,
-    /// Once its workers are gone: whether it would start them again.
-    ended: Option<bool>,
+    has_ended: bool,
 }
 
 impl Member {
     fn is_awaited(&self) -> bool {
-        self.is_present && self.ended.is_none()
+        self.is_present && !self.has_ended
     }
 }
 
@@ -46,7 +46,7 @@ struct Collection {
     asker: Id,
     deadline: Duration,
     awaited: HashSet<Id>,
-    occasion: Occasion,
+    reason: StackReason,
     stacks: Vec<RankStack>,
 }
 
@@ -60,22 +60,30 @@ pub struct Attempt {
     not_quiet: usize,
     /// What ended the attempt, and when.
     cause: Option<(Ending, Duration)>,
-    stopping_signal: Option<i32>,
+    is_stopping: bool,
+    max_restarts: u32,
     lost: Vec<String>,
     trouble: Option<Finding>,
     ranks: Vec<RankEnd>,
     waves: BTreeMap<i32, Wave>,
     collection: Option<Collection>,
     is_judging: bool,
-    blame: Option<Box<Blame>>,
+    blame: Option<Box<Decision>>,
 }
 
 impl Attempt {
     pub fn new(seats: Vec<Seat>) -> Self {
         let places = seats.iter().enumerate().map(|(place, seat)| (seat.id, place)).collect();
-        let member = |seat| Member { seat, is_present: true, is_quiet: false, ended: None };
+        let member = |seat| Member { seat, is_present: true, is_quiet: false, has_ended: false };
         let members: Vec<_> = seats.into_iter().map(member).collect();
-        Self { awaited: members.len(), not_quiet: members.len(), members, places, ..Self::default() }
+        Self {
+            awaited: members.len(),
+            not_quiet: members.len(),
+            members,
+            places,
+            max_restarts: u32::MAX,
+            ..Self::default()
+        }
     }
 
     fn ids(&self) -> impl Iterator<Item = &Id> {
@@ -85,7 +93,7 @@ impl Attempt {
     /// Changes a member, and keeps the counts right.
     fn update(&mut self, place: usize, change: impl FnOnce(&mut Member)) {
         let counts = |member: &Member| {
-            let may_be_writing = member.ended.is_none() && !(member.is_present && member.is_quiet);
+            let may_be_writing = !(member.has_ended || member.is_present && member.is_quiet);
             (usize::from(member.is_awaited()), usize::from(may_be_writing))
         };
         let member = &mut self.members[place];
@@ -96,17 +104,24 @@ impl Attempt {
         self.not_quiet = self.not_quiet + after.1 - before.1;
     }
 
-    pub fn hear(&mut self, id: Id, message: Up, now: Duration, terms: &Terms, outbox: &mut Outbox) {
+    pub fn hear(
+        &mut self,
+        id: Id,
+        message: ToCoordinator,
+        now: Duration,
+        terms: &Terms,
+        outbox: &mut Outbox,
+    ) {
         let Some(&place) = self.places.get(&id) else { return };
         let was_writing = self.not_quiet > 0;
         match message {
-            Up::Failing { hung } => {
+            ToCoordinator::Failing { hung } => {
                 self.fail(if hung { Ending::Hung } else { Ending::RankFailed }, now, outbox)
             }
-            Up::Signal { number, stops } => self.relay(id, number, stops, now, outbox),
-            Up::Quiet(is_quiet) => self.update(place, |member| member.is_quiet = is_quiet),
-            Up::WantStacks(occasion) => self.collect(id, occasion, now, outbox),
-            Up::Stacks(ranks) => {
+            ToCoordinator::Signal { number, stops } => self.relay(id, number, stops, now, outbox),
+            ToCoordinator::Quiet(is_quiet) => self.update(place, |member| member.is_quiet = is_quiet),
+            ToCoordinator::WantStacks(reason) => self.collect(id, reason, now, outbox),
+            ToCoordinator::Stacks(ranks) => {
                 if let Some(collection) = &mut self.collection
                     && collection.awaited.remove(&id)
                 {
@@ -114,18 +129,20 @@ impl Attempt {
                     collection.stacks.extend(ranks.into_iter().filter(|stack| own.contains(&stack.rank)));
                 }
             }
-            Up::Ended { outcome, may_restart, trouble } if self.members[place].ended.is_none() => {
-                self.trouble = self.trouble.take().or(trouble);
-                self.end(place, outcome, may_restart, now, outbox);
+            ToCoordinator::Ended(results) if !self.members[place].has_ended => {
+                self.trouble = self.trouble.take().or(results.errors.into_iter().next());
+                self.max_restarts = self.max_restarts.min(results.max_restarts);
+                self.is_stopping |= results.is_stopping;
+                self.end(place, results.outcome, now, outbox);
                 if id == terms.own {
-                    outbox.tell(self.ids(), &Down::HostEnded);
+                    outbox.tell(self.ids(), &ToClient::HostEnded);
                 }
             }
-            Up::Judged(blame) if self.is_judging && id == terms.own => self.blame = Some(blame),
-            Up::Muster { .. } | Up::Ended { .. } | Up::Judged(_) => {}
+            ToCoordinator::Decided(blame) if self.is_judging && id == terms.own => self.blame = Some(blame),
+            ToCoordinator::Muster { .. } | ToCoordinator::Ended { .. } | ToCoordinator::Decided(_) => {}
         }
         if was_writing && self.not_quiet == 0 && self.awaited > 0 && self.cause.is_none() {
-            self.collect(terms.own, Occasion::Silence, now, outbox);
+            self.collect(terms.own, StackReason::Silence, now, outbox);
         }
     }
 
@@ -135,7 +152,7 @@ impl Attempt {
             let Some(&place) = self.places.get(id) else { continue };
             self.update(place, |member| member.is_present = change == Change::Back);
             let member = &self.members[place];
-            names.extend(member.ended.is_none().then(|| member.seat.name.clone()));
+            names.extend((!member.has_ended).then(|| member.seat.name.clone()));
         }
         let notice = match change {
             _ if names.is_empty() => return,
@@ -151,20 +168,20 @@ impl Attempt {
             }
         };
         let hearers = self.members.iter().filter(|member| member.is_present).map(|member| &member.seat.id);
-        outbox.tell(hearers.filter(|id| terms.prints(id) && !ids.contains(id)), &Down::Notice(notice));
+        outbox.tell(hearers.filter(|id| terms.prints(id) && !ids.contains(id)), &ToClient::Notice(notice));
     }
 
     /// After a stopping signal nobody is told to stop again: that would cut a checkpoint short.
     fn fail(&mut self, ending: Ending, now: Duration, outbox: &mut Outbox) {
         if self.cause.is_none() {
             self.cause = Some((ending, now));
-            outbox.tell(self.ids(), &Down::Stop);
+            outbox.tell(self.ids(), &ToClient::Stop);
         }
     }
 
     fn relay(&mut self, from: Id, number: i32, stops: bool, now: Duration, outbox: &mut Outbox) {
         if stops {
-            self.stopping_signal.get_or_insert(number);
+            self.is_stopping = true;
             self.cause.get_or_insert((Ending::Signalled(number), now));
         }
         let wave = self.waves.entry(number).or_default();
@@ -175,27 +192,22 @@ impl Attempt {
         *seen = seen.saturating_add(1);
         if *seen > wave.relayed {
             (wave.relayed, wave.ends) = (*seen, now + ONE_SIGNAL);
-            outbox.tell(self.ids().filter(|id| **id != from), &Down::Signal { number, stops });
+            outbox.tell(self.ids().filter(|id| **id != from), &ToClient::Signal { number, stops });
         }
     }
 
-    fn collect(&mut self, asker: Id, occasion: Occasion, now: Duration, outbox: &mut Outbox) {
+    fn collect(&mut self, asker: Id, reason: StackReason, now: Duration, outbox: &mut Outbox) {
         if self.collection.is_none() {
-            let running = self.members.iter().filter(|member| member.ended.is_none());
+            let running = self.members.iter().filter(|member| !member.has_ended);
             let awaited: HashSet<_> = running.map(|member| member.seat.id).collect();
-            outbox.tell(self.ids().filter(|id| awaited.contains(*id)), &Down::CollectStacks(occasion));
-            self.collection = Some(Collection {
-                asker,
-                deadline: now + STACKS_WAIT,
-                awaited,
-                occasion,
-                stacks: Vec::new(),
-            });
+            outbox.tell(self.ids().filter(|id| awaited.contains(*id)), &ToClient::CollectStacks(reason));
+            self.collection =
+                Some(Collection { asker, deadline: now + STACKS_WAIT, awaited, reason, stacks: Vec::new() });
         }
     }
 
-    fn end(&mut self, place: usize, outcome: Outcome, may_restart: bool, now: Duration, outbox: &mut Outbox) {
-        self.update(place, |member| member.ended = Some(may_restart));
+    fn end(&mut self, place: usize, outcome: Outcome, now: Duration, outbox: &mut Outbox) {
+        self.update(place, |member| member.has_ended = true);
         let seat = &self.members[place].seat;
         if let Some(collection) = &mut self.collection {
             collection.awaited.remove(&seat.id);
@@ -213,7 +225,7 @@ impl Attempt {
 
     pub fn advance(&mut self, now: Duration, terms: &Terms, outbox: &mut Outbox) -> Option<Phase> {
         if let Some(done) = self.collection.take_if(|one| one.awaited.is_empty() || now >= one.deadline) {
-            outbox.0.push((done.asker, Down::Stacks(done.occasion, self.every_stack(done.stacks))));
+            outbox.0.push((done.asker, ToClient::Stacks(done.reason, self.every_stack(done.stacks))));
         }
         if self.awaited == 0 && !std::mem::replace(&mut self.is_judging, true) {
             self.ranks.sort_by_key(|end| end.rank);
@@ -223,24 +235,31 @@ impl Attempt {
             };
             let outcome =
                 Outcome { ending: self.ending(), ranks: self.ranks.iter_mut().map(with_output).collect() };
-            outbox.0.push((terms.own, Down::Judge(Gathered { outcome, troubles: self.troubles() })));
+            let results = AttemptResults {
+                outcome,
+                errors: self.errors(),
+                max_restarts: self.max_restarts,
+                is_stopping: self.is_stopping,
+                lacks_launcher: self.lacks_launcher(),
+            };
+            outbox.0.push((terms.own, ToClient::Decide(results)));
         }
         self.blame.take().map(|blame| self.pronounce(blame, terms, outbox))
     }
 
     /// What was sent, and what became of the other ranks.
     fn every_stack(&self, sent: Vec<RankStack>) -> Vec<RankStack> {
-        let mut sent: HashMap<_, _> = sent.into_iter().map(|stack| (stack.rank, stack.sight)).collect();
+        let mut sent: HashMap<_, _> = sent.into_iter().map(|stack| (stack.rank, stack.state)).collect();
         let ranks =
             self.members.iter().flat_map(|member| member.seat.ranks.clone().map(move |rank| (rank, member)));
         let stack = |(rank, member): (u32, &Member)| {
-            let unsent = if member.ended.is_some() { Sight::Exited } else { Sight::Unheard };
-            RankStack { rank, sight: sent.remove(&rank).unwrap_or(unsent) }
+            let unsent = if member.has_ended { RankState::Exited } else { RankState::Unheard };
+            RankStack { rank, state: sent.remove(&rank).unwrap_or(unsent) }
         };
         ranks.map(stack).collect()
     }
 
-    fn troubles(&self) -> Vec<Finding> {
+    fn errors(&self) -> Vec<Finding> {
         let lost = (!self.lost.is_empty()).then(|| findings::lost(&self.lost));
         lost.into_iter().chain(self.trouble.clone()).collect()
     }
@@ -249,11 +268,14 @@ impl Attempt {
         self.cause.map_or(Ending::Finished, |(ending, _)| ending)
     }
 
-    fn pronounce(&self, blame: Box<Blame>, terms: &Terms, outbox: &mut Outbox) -> Phase {
+    fn lacks_launcher(&self) -> bool {
+        self.members.iter().any(|member| !member.is_present || !member.has_ended)
+    }
+
+    fn pronounce(&self, mut blame: Box<Decision>, terms: &Terms, outbox: &mut Outbox) -> Phase {
         let ending = self.ending();
-        let restart = matches!(ending, Ending::RankFailed | Ending::Hung)
-            && self.stopping_signal.is_none()
-            && self.members.iter().all(|member| member.is_present && member.ended == Some(true));
+        // A signal can come, or a launcher can be lost, while the decision is on its way here.
+        blame.restart &= !self.is_stopping && !self.lacks_launcher();
         let rank = blame.failure.as_ref().and_then(|failure| failure.rank);
         let is_to_blame = |member: &&Member| rank.is_some_and(|rank| member.seat.ranks.contains(&rank));
         let culprit = self.members.iter().find(is_to_blame).filter(|member| member.is_present);
@@ -262,11 +284,15 @@ impl Attempt {
             let reports = *id == reporter;
             let ranks = if reports || *id == terms.own { self.ranks.clone() } else { Vec::new() };
             let outcome = Outcome { ending, ranks };
-            let verdict =
-                Verdict { outcome, blame: blame.clone(), troubles: self.troubles(), restart, reports };
-            outbox.0.push((*id, Down::Verdict(verdict)));
+            let verdict = Conclusion {
+                outcome,
+                decision: blame.clone(),
+                errors: self.errors(),
+                prints_failure: reports,
+            };
+            outbox.0.push((*id, ToClient::Conclusion(verdict)));
         }
-        if restart {
+        if blame.restart {
             let veterans = self.members.iter().map(|member| (member.seat.id, member.seat.name.clone()));
             Phase::Muster(Muster::again(veterans.collect()))
         } else {

@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::roll::Roll;
 use crate::cluster::findings::LOOPBACK_ENDPOINT;
-use crate::cluster::message::Entry;
-use crate::finding::{Code, Finding, codes};
-use crate::plan::role::is_loopback;
+use crate::model::finding::{Code, Finding, codes};
+use crate::model::node::NodeInfo;
+use crate::placer::is_loopback;
 use crate::text::{count, join, listed};
 
 codes! {
@@ -37,7 +37,7 @@ struct Trait {
     code: &'static Code,
     what: &'static str,
     hint: &'static str,
-    of: fn(&Entry) -> Option<String>,
+    of: fn(&NodeInfo) -> Option<String>,
 }
 
 const TRAITS: &[Trait] = &[
@@ -67,7 +67,7 @@ const TRAITS: &[Trait] = &[
 pub fn all(roll: &Roll<'_>) -> Vec<Finding> {
     let differences = TRAITS.iter().filter_map(|one| difference(roll, one));
     let waivable = [shared_gpu(roll), loopback_store(roll)].into_iter().flatten().chain(differences);
-    repeated_rank(roll).into_iter().chain(roll.terms.policy.weigh(waivable)).collect()
+    repeated_rank(roll).into_iter().chain(roll.terms.policy.apply(waivable)).collect()
 }
 
 fn grouped<K: Ord, V>(pairs: impl Iterator<Item = (K, V)>) -> BTreeMap<K, Vec<V>> {
@@ -104,7 +104,7 @@ fn shared_gpu(roll: &Roll<'_>) -> Option<Finding> {
         more => format!(", and the same goes for {}", count(more, "more GPU")),
     };
     let message = format!("the launchers on {} would each put a rank on {uuid}{more}", listed(users));
-    let hint = if roll.terms.meeting.under_srun {
+    let hint = if roll.terms.meeting.placer.launchers_are_tasks {
         "run one task of `srun` on each node, or one for each GPU"
     } else {
         "start one launcher a machine, or give each its own GPUs in CUDA_VISIBLE_DEVICES"

@@ -12,20 +12,20 @@ use self::attempt::Attempt;
 use self::muster::Muster;
 use super::findings;
 use super::line::Change;
-use super::message::{Down, Up};
+use super::message::{ToClient, ToCoordinator};
 use super::token::Nonce;
 use super::wire::Denial;
-use crate::plan::role::Meeting;
-use crate::request::Preflight;
+use crate::model::finding::FindingPolicy;
+use crate::placer::RendezvousPlan;
 
 pub type Id = Nonce;
 
 /// What the hosting launcher was told, which holds for all.
 #[derive(Clone, Debug)]
 pub struct Terms {
-    pub meeting: Meeting,
+    pub meeting: RendezvousPlan,
     /// For `--allow` and `--strict`.
-    pub policy: Preflight,
+    pub policy: FindingPolicy,
     /// The hosting launcher's own guest.
     pub own: Id,
     /// The port that stays open when the endpoint's is handed over.
@@ -34,10 +34,10 @@ pub struct Terms {
 
 /// What the host has to say, in order.
 #[derive(Debug, Default)]
-pub struct Outbox(pub Vec<(Id, Down)>);
+pub struct Outbox(pub Vec<(Id, ToClient)>);
 
 impl Outbox {
-    fn tell<'a>(&mut self, ids: impl IntoIterator<Item = &'a Id>, message: &Down) {
+    fn tell<'a>(&mut self, ids: impl IntoIterator<Item = &'a Id>, message: &ToClient) {
         self.0.extend(ids.into_iter().map(|id| (*id, message.clone())));
     }
 }
@@ -45,7 +45,7 @@ impl Outbox {
 impl Terms {
     /// Whether this launcher prints what concerns the whole job.
     fn prints(&self, id: &Id) -> bool {
-        !self.meeting.under_srun || *id == self.own
+        !self.meeting.placer.merges_output || *id == self.own
     }
 }
 
@@ -82,7 +82,7 @@ impl Host {
     }
 
     /// `remote` is the launcher's address, unless it is on this machine.
-    pub fn hear(&mut self, id: Id, remote: Option<IpAddr>, message: Up, now: Duration) {
+    pub fn hear(&mut self, id: Id, remote: Option<IpAddr>, message: ToCoordinator, now: Duration) {
         let (terms, outbox) = (&self.terms, &mut self.outbox);
         match &mut self.phase {
             Phase::Muster(muster) => muster.hear(id, remote, message, now, outbox),

@@ -9,9 +9,9 @@ use super::roll::{Arrival, Roll};
 use super::{Id, Outbox, Phase, Terms};
 use crate::cluster::findings::{self, NODES_MISSING, seconds};
 use crate::cluster::line::Change;
-use crate::cluster::message::{Down, Up};
+use crate::cluster::message::{ToClient, ToCoordinator};
 use crate::cluster::wire::Denial;
-use crate::finding::{self, Finding, Severity};
+use crate::model::finding::{self, Finding, Severity};
 use crate::text::{count, listed, ranges};
 
 const FIRST_REMINDER: Duration = Duration::from_secs(3);
@@ -38,18 +38,25 @@ impl Muster {
         Self { veterans, ..Self::default() }
     }
 
-    pub fn hear(&mut self, id: Id, remote: Option<IpAddr>, message: Up, now: Duration, outbox: &mut Outbox) {
+    pub fn hear(
+        &mut self,
+        id: Id,
+        remote: Option<IpAddr>,
+        message: ToCoordinator,
+        now: Duration,
+        outbox: &mut Outbox,
+    ) {
         match message {
-            Up::Muster { entry, patience } => {
+            ToCoordinator::Muster { entry, patience } => {
                 let deadline = now.saturating_add(patience);
                 self.deadline = Some(self.deadline.map_or(deadline, |earlier| earlier.min(deadline)));
                 self.opened.get_or_insert(now);
                 self.latest_arrival = now;
                 self.arrivals.insert(id, Arrival { id, entry: *entry, remote, deadline });
             }
-            Up::Signal { number, stops: true } => {
+            ToCoordinator::Signal { number, stops: true } => {
                 let veterans = self.veterans.iter().map(|(id, _)| id);
-                outbox.tell(veterans, &Down::Signal { number, stops: true });
+                outbox.tell(veterans, &ToClient::Signal { number, stops: true });
             }
             _ => {}
         }
@@ -65,7 +72,7 @@ impl Muster {
         }
         for left in ids.iter().filter_map(|id| self.arrivals.remove(id)) {
             // Elsewhere someone may start it again, and it takes the place that it left.
-            if change == Change::Died && terms.meeting.under_srun {
+            if change == Change::Died && !terms.meeting.placer.launchers_can_return {
                 self.lost.push(left.entry.host);
             }
             self.latest_arrival = now;
@@ -131,7 +138,7 @@ impl Muster {
             notices.truncate(1);
         }
         for notice in notices {
-            outbox.tell(self.arrivals.keys().filter(|id| terms.prints(id)), &Down::Notice(notice));
+            outbox.tell(self.arrivals.keys().filter(|id| terms.prints(id)), &ToClient::Notice(notice));
         }
     }
 
@@ -160,7 +167,7 @@ impl Muster {
                 format!("a launcher from {address} was turned away: {}", reason(denial))
             }
             None if severity == Severity::Error => {
-                let cure = if terms.meeting.under_srun {
+                let cure = if terms.meeting.placer.starts_all_launchers {
                     "look above for why a task is late or has ended"
                 } else {
                     "start the same command on every node, and read its output there"
@@ -198,7 +205,7 @@ impl Muster {
             hosts.dedup();
             listed(hosts)
         } else {
-            let noun = if terms.meeting.under_srun { "task" } else { "node rank" };
+            let noun = if terms.meeting.placer.launchers_are_tasks { "task" } else { "node rank" };
             format!("{noun} {}", ranges(unclaimed))
         }
     }

@@ -7,8 +7,9 @@ use std::ops::Range;
 use std::time::Duration;
 
 use super::{Id, Outbox, Terms, compare};
-use crate::cluster::message::{Down, Entry, Office, Refusal, Start, Summary};
-use crate::finding::{self, Finding, Severity};
+use crate::cluster::message::{Office, Refusal, Start, ToClient};
+use crate::model::finding::{self, Finding, Severity};
+use crate::model::node::{NodeInfo, RendezvousSummary};
 
 /// How many of the other nodes' errors each launcher is told. The hosting one gets all.
 const SHARED_ERRORS: usize = 16;
@@ -16,7 +17,7 @@ const SHARED_ERRORS: usize = 16;
 #[derive(Clone, Debug)]
 pub struct Arrival {
     pub id: Id,
-    pub entry: Entry,
+    pub entry: NodeInfo,
     /// Its address, unless it is on the host's machine.
     pub remote: Option<IpAddr>,
     pub deadline: Duration,
@@ -61,7 +62,7 @@ impl<'a> Roll<'a> {
         for arrival in &arrivals {
             *launchers_on.entry(&arrival.entry.host).or_default() += 1;
         }
-        let noun = if terms.meeting.under_srun { "task" } else { "node" };
+        let noun = if terms.meeting.placer.launchers_are_tasks { "task" } else { "node" };
         let name = |(place, Arrival { entry, .. }): (u32, &Arrival)| match launchers_on[entry.host.as_str()] {
             1 => entry.host.clone(),
             _ => format!("{} ({noun} {})", entry.host, entry.rank.as_ref().map_or(place, |rank| rank.value)),
@@ -70,7 +71,7 @@ impl<'a> Roll<'a> {
         Self { arrivals, names, terms }
     }
 
-    pub fn entries(&self) -> impl Iterator<Item = (&str, &Entry)> {
+    pub fn entries(&self) -> impl Iterator<Item = (&str, &NodeInfo)> {
         self.names.iter().zip(&self.arrivals).map(|(name, arrival)| (name.as_str(), &arrival.entry))
     }
 
@@ -90,27 +91,28 @@ impl<'a> Roll<'a> {
         let errors: Vec<_> = errors.take(SHARED_ERRORS).collect();
         let all_have_torch = self.entries().all(|(_, entry)| entry.torch.is_some());
         let summary_for = |arrival: &Arrival| {
-            let (findings, roster) = if arrival.id == self.terms.own {
-                let roster = self.entries().map(|(_, entry)| Entry { findings: Vec::new(), ..entry.clone() });
-                (all.clone(), roster.collect())
+            let (findings, nodes) = if arrival.id == self.terms.own {
+                let nodes =
+                    self.entries().map(|(_, entry)| NodeInfo { findings: Vec::new(), ..entry.clone() });
+                (all.clone(), nodes.collect())
             } else {
                 let own: Vec<_> = arrival.entry.placed_findings().collect();
                 let others = errors.iter().copied().filter(|error| !own.contains(error));
                 (others.chain(&own).chain(&shared).cloned().collect(), Vec::new())
             };
-            Summary { findings, roster, all_have_torch, speaks: self.terms.prints(&arrival.id) }
+            RendezvousSummary { findings, nodes, all_have_torch, prints: self.terms.prints(&arrival.id) }
         };
         let Some(exit_code) = refusal else {
             return Some(self.start(summary_for, outbox));
         };
         for arrival in &self.arrivals {
             let refusal = Refusal { exit_code, summary: summary_for(arrival) };
-            outbox.0.push((arrival.id, Down::Refuse(refusal)));
+            outbox.0.push((arrival.id, ToClient::Refuse(refusal)));
         }
         None
     }
 
-    fn start(&self, summary_for: impl Fn(&Arrival) -> Summary, outbox: &mut Outbox) -> Vec<Seat> {
+    fn start(&self, summary_for: impl Fn(&Arrival) -> RendezvousSummary, outbox: &mut Outbox) -> Vec<Seat> {
         let own = self.terms.own;
         let (node_ranks, nodes) = self.node_ranks();
         let (store_host, store_port) = self.store();
@@ -139,7 +141,7 @@ impl<'a> Roll<'a> {
                 office,
                 summary: summary_for(arrival),
             };
-            outbox.0.push((arrival.id, Down::Start(start)));
+            outbox.0.push((arrival.id, ToClient::Start(start)));
             let ranks = first_rank..first_rank.saturating_add(arrival.entry.workers);
             seats.push(Seat { id: arrival.id, name: name.clone(), ranks });
         }
@@ -151,8 +153,9 @@ impl<'a> Roll<'a> {
     fn node_ranks(&self) -> (Vec<u32>, u32) {
         let mut known = HashMap::new();
         let mut nodes = 0;
-        let rank_of = |(place, (_, entry)): (usize, (_, &Entry))| {
-            let node = (entry.host.clone(), (!self.terms.meeting.under_srun).then_some(place));
+        let rank_of = |(place, (_, entry)): (usize, (_, &NodeInfo))| {
+            let node =
+                (entry.host.clone(), (!self.terms.meeting.placer.launchers_are_tasks).then_some(place));
             *known.entry(node).or_insert_with(|| {
                 nodes += 1;
                 nodes - 1

@@ -2,11 +2,11 @@ use proptest::prelude::*;
 
 use super::*;
 use crate::cluster::{findings, trim};
-use crate::guard::{Occasion, RankStack, Sight};
-use crate::outcome::TailLine;
+use crate::model::outcome::TailLine;
+use crate::model::stacks::{RankStack, RankState, StackReason};
 
-const USR1: Up = Up::Signal { number: libc::SIGUSR1, stops: false };
-const TERM: Up = Up::Signal { number: libc::SIGTERM, stops: true };
+const USR1: ToCoordinator = ToCoordinator::Signal { number: libc::SIGUSR1, stops: false };
+const TERM: ToCoordinator = ToCoordinator::Signal { number: libc::SIGTERM, stops: true };
 
 fn three() -> Job {
     Job::running(meeting(3, 3))
@@ -14,11 +14,13 @@ fn three() -> Job {
 
 /// Exit code, restart, reports.
 fn verdicts(job: &Job) -> Vec<Option<(u8, bool, bool)>> {
-    job.each(|job, who| job.verdict(who).map(|one| (one.blame.exit_code, one.restart, one.reports)))
+    job.each(|job, who| {
+        job.verdict(who).map(|one| (one.decision.exit_code, one.decision.restart, one.prints_failure))
+    })
 }
 
 fn fail(job: &mut Job, who: usize, code: u8, may_restart: [bool; 3]) {
-    job.say(who, Up::Failing { hung: false });
+    job.say(who, ToCoordinator::Failing { hung: false });
     job.end(who, Ending::RankFailed, code, may_restart[who]);
     job.wait(1);
     for other in (0..3).filter(|other| *other != who) {
@@ -41,23 +43,23 @@ fn a_clock_that_is_ahead_does_not_shift_the_blame() {
     job.launchers[1].clock_ahead = Duration::from_secs(90);
     job.wait(4);
     fail(&mut job, 1, 7, [false; 3]);
-    assert_eq!(job.verdict(0).unwrap().blame.exit_code, 7);
+    assert_eq!(job.verdict(0).unwrap().decision.exit_code, 7);
 }
 
 #[test]
 fn a_restart_needs_everyone_and_keeps_the_order() {
     let mut job = three();
     fail(&mut job, 2, 7, [true; 3]);
-    assert!(job.verdict(0).unwrap().restart);
+    assert!(job.verdict(0).unwrap().decision.restart);
     let starts =
-        |job: &Job| job.each(|job, who| job.count(who, |event| matches!(event, Event::Start { .. })));
+        |job: &Job| job.each(|job, who| job.count(who, |event| matches!(event, ClusterEvent::Start { .. })));
     job.muster(2, entry("n2", 2));
     job.muster(1, entry("renamed", 2));
     assert_eq!(starts(&job), [1, 1, 1]);
     job.muster(0, entry("n0", 2));
     assert_eq!((starts(&job), job.placement(1).first_rank), (vec![2, 2, 2], 2));
     fail(&mut job, 2, 7, [true, false, true]);
-    assert_eq!((job.stops(), job.verdict(0).unwrap().restart), (vec![2, 2, 2], false));
+    assert_eq!((job.stops(), job.verdict(0).unwrap().decision.restart), (vec![2, 2, 2], false));
 }
 
 #[test]
@@ -94,10 +96,10 @@ fn a_death_stops_the_rest_in_two_seconds_and_one_of_them_reports() {
         }
         for who in left {
             let verdict = job.verdict(who).unwrap();
-            assert_eq!(verdict.troubles, [findings::lost(&[format!("n{dead}")])]);
-            assert!(!verdict.restart);
+            assert_eq!(verdict.errors, [findings::lost(&[format!("n{dead}")])]);
+            assert!(!verdict.decision.restart);
         }
-        assert_eq!(left.map(|who| job.verdict(who).unwrap().reports), [true, false]);
+        assert_eq!(left.map(|who| job.verdict(who).unwrap().prints_failure), [true, false]);
     }
 }
 
@@ -107,7 +109,7 @@ fn a_death_is_the_cause_though_its_consequences_showed_first() {
     job.kill(1);
     job.end(0, Ending::RankFailed, 1, true);
     job.wait(1);
-    assert_eq!(job.verdict(0).unwrap().troubles, [findings::lost(&["n1".to_owned()])]);
+    assert_eq!(job.verdict(0).unwrap().errors, [findings::lost(&["n1".to_owned()])]);
 }
 
 #[test]
@@ -171,14 +173,13 @@ fn a_node_that_has_finished_may_leave_even_if_it_hosts() {
         job.end(2, Ending::Finished, 0, true);
         assert_eq!((job.stops(), job.heard(2)), (vec![0; 3], vec![]));
         assert!(
-            job.verdict(2)
-                .is_some_and(|one| one.outcome.ending == Ending::Finished && one.troubles.is_empty())
+            job.verdict(2).is_some_and(|one| one.outcome.ending == Ending::Finished && one.errors.is_empty())
         );
     }
 }
 
 fn signals(job: &Job) -> Vec<usize> {
-    job.each(|job, who| job.count(who, |event| matches!(event, Event::Signal { .. })))
+    job.each(|job, who| job.count(who, |event| matches!(event, ClusterEvent::Signal { .. })))
 }
 
 #[test]
@@ -200,36 +201,41 @@ fn after_a_stopping_signal_nobody_is_hurried_or_restarted() {
     fail(&mut job, 2, 1, [true; 3]);
     assert_eq!(job.stops(), [0, 0, 0]);
     let verdict = job.verdict(0).unwrap();
-    assert_eq!((verdict.outcome.ending, verdict.restart), (Ending::Signalled(libc::SIGTERM), false));
+    assert_eq!((verdict.outcome.ending, verdict.decision.restart), (Ending::Signalled(libc::SIGTERM), false));
 }
 
 #[test]
 fn silence_is_the_whole_jobs_and_gives_one_report() {
     let mut job = three();
-    let asked =
-        |job: &Job| job.each(|job, who| job.count(who, |event| matches!(event, Event::CollectStacks(_))));
+    let asked = |job: &Job| {
+        job.each(|job, who| job.count(who, |event| matches!(event, ClusterEvent::CollectStacks(_))))
+    };
     job.end(2, Ending::Finished, 0, true);
-    job.say(1, Up::Quiet(true));
+    job.say(1, ToCoordinator::Quiet(true));
     assert_eq!(asked(&job), [0, 0, 0]);
-    job.say(0, Up::Quiet(true));
+    job.say(0, ToCoordinator::Quiet(true));
     assert_eq!(asked(&job), [1, 1, 0]);
-    job.say(0, Up::Stacks([0, 1, 2].map(|rank| RankStack { rank, sight: Sight::Stopped }).into()));
+    job.say(
+        0,
+        ToCoordinator::Stacks([0, 1, 2].map(|rank| RankStack { rank, state: RankState::Stopped }).into()),
+    );
     job.wait(100);
-    let sights =
-        [Sight::Stopped, Sight::Unheard, Sight::Exited].into_iter().flat_map(|one| [one.clone(), one]);
-    let stacks = (0..).zip(sights).map(|(rank, sight)| RankStack { rank, sight }).collect();
-    assert_eq!(job.launchers[0].events.last(), Some(&Event::Stacks(Occasion::Silence, stacks)));
+    let states = [RankState::Stopped, RankState::Unheard, RankState::Exited]
+        .into_iter()
+        .flat_map(|one| [one.clone(), one]);
+    let stacks = (0..).zip(states).map(|(rank, state)| RankStack { rank, state }).collect();
+    assert_eq!(job.launchers[0].events.last(), Some(&ClusterEvent::Stacks(StackReason::Silence, stacks)));
     assert_eq!(asked(&job), [1, 1, 0]);
 }
 
 #[test]
 fn a_node_out_of_contact_may_be_the_one_that_writes() {
     let mut job = Job::running(meeting(2, 2));
-    job.say(1, Up::Quiet(true));
+    job.say(1, ToCoordinator::Quiet(true));
     job.launchers[1].is_linked = false;
     job.wait(21);
-    job.say(0, Up::Quiet(true));
-    assert_eq!(job.count(0, |event| matches!(event, Event::CollectStacks(_))), 0);
+    job.say(0, ToCoordinator::Quiet(true));
+    assert_eq!(job.count(0, |event| matches!(event, ClusterEvent::CollectStacks(_))), 0);
 }
 
 #[test]
@@ -249,10 +255,12 @@ fn too_much_output_is_cut_from_the_innocent_first() {
         error_file: None,
     };
     let outcome = Outcome { ending: Ending::RankFailed, ranks: (0..8).map(end).collect() };
-    let mut message = Up::Ended { outcome, may_restart: false, trouble: None };
+    let mut message = super::ended(outcome, false);
     trim::to_share(&mut message, 1024);
     assert!(wire::encode(&message).len() <= wire::DOWN_LIMIT / 1024);
-    assert!(matches!(message, Up::Ended { outcome, .. } if outcome.ranks[5].tail.len() == 100));
+    assert!(
+        matches!(message, ToCoordinator::Ended(crate::model::attempt::AttemptResults { outcome, .. }) if outcome.ranks[5].tail.len() == 100)
+    );
 }
 
 proptest! {
@@ -266,9 +274,9 @@ proptest! {
             match what {
                 0 => job.reset(who),
                 1 if who > 0 => job.launchers[who].is_linked ^= true,
-                2 => job.say(who, Up::Failing { hung: false }),
+                2 => job.say(who, ToCoordinator::Failing { hung: false }),
                 3 => job.say(who, TERM),
-                4 => job.say(who, Up::WantStacks(Occasion::Asked)),
+                4 => job.say(who, ToCoordinator::WantStacks(StackReason::Requested)),
                 5 => job.end(who, Ending::Finished, 0, false),
                 6 => job.wait(1),
                 _ => job.wait(22),
@@ -276,7 +284,7 @@ proptest! {
         }
         (0..3).for_each(|who| job.end(who, Ending::Finished, 0, false));
         job.wait(45);
-        let verdicts = job.each(|job, who| job.count(who, |event| matches!(event, Event::Verdict(_))));
+        let verdicts = job.each(|job, who| job.count(who, |event| matches!(event, ClusterEvent::Conclusion(_))));
         prop_assert_eq!(verdicts, [1, 1, 1]);
         prop_assert!(job.stops().iter().all(|stops| *stops <= 1));
     }

@@ -1,9 +1,10 @@
 use proptest::prelude::*;
 
 use super::*;
-use crate::cluster::message::{Down, Office, Start, Summary};
+use crate::cluster::message::{Office, Start, ToClient};
 use crate::cluster::switchboard::SPARE_CALLERS;
 use crate::cluster::wire::{Denial, Frame};
+use crate::model::node::RendezvousSummary;
 
 fn half_full() -> Job {
     Job::of(meeting(2, 2), [entry("a", 1)])
@@ -46,8 +47,8 @@ fn silent_callers_are_few_and_do_not_stay() {
 fn an_address_that_is_more_than_an_address_gets_no_further() {
     let mut job = half_full();
     let (connection, _) = job.call(9, &job.hello(9, false));
-    let entry = Entry { advertised_addr: Some("x; id".to_owned()), ..ranked(0, entry("b", 1)) };
-    let muster = Up::Muster { entry: entry.into(), patience: Duration::MAX };
+    let entry = NodeInfo { advertised_addr: Some("x; id".to_owned()), ..ranked(0, entry("b", 1)) };
+    let muster = ToCoordinator::Muster { entry: entry.into(), patience: Duration::MAX };
     job.board.received(connection, &first_frame(&muster), job.now());
     job.settle();
     assert!(job.other_orders.contains(&Order::Close(connection)) && !job.has_started(0));
@@ -66,15 +67,15 @@ fn a_guest_does_not_start_from_an_impossible_place() {
         launchers: 2,
         host_name: String::new(),
         office: Office::Deputy,
-        summary: Summary::default(),
+        summary: RendezvousSummary::default(),
     };
     let starts = |start: Start| {
         let now = half_full().now();
         let mut guest = Guest::new(meeting(2, 2), None);
-        guest.say(Up::Muster { entry: entry("b", 2).into(), patience: Duration::MAX }, now);
+        guest.say(ToCoordinator::Muster { entry: entry("b", 2).into(), patience: Duration::MAX }, now);
         guest.connected(now);
-        guest.received(&first_frame(&Down::Start(start)), now);
-        matches!(guest.actions.last(), Some(Action::Tell(Event::Start { .. })))
+        guest.received(&first_frame(&ToClient::Start(start)), now);
+        matches!(guest.actions.last(), Some(Action::Tell(ClusterEvent::Start { .. })))
     };
     assert!(starts(good.clone()));
     assert!(!starts(Start { first_rank: 3, ..good.clone() }));
@@ -105,8 +106,8 @@ proptest! {
         damage in prop::option::of(any::<(prop::sample::Index, u8)>()),
     ) {
         let [rank, workers] = numbers;
-        let entry = Entry { workers, ..ranked(rank, entry("b", 1)) };
-        let mut bytes = first_frame(&Up::Muster { entry: entry.into(), patience });
+        let entry = NodeInfo { workers, ..ranked(rank, entry("b", 1)) };
+        let mut bytes = first_frame(&ToCoordinator::Muster { entry: entry.into(), patience });
         if let Some((at, byte)) = damage {
             *at.get_mut(&mut bytes) = byte;
         }
@@ -117,7 +118,7 @@ proptest! {
         let now = job.now();
         job.launchers[0].guest.received(&bytes, now);
         job.settle();
-        let answers = job.count(0, |event| matches!(event, Event::Start { .. } | Event::Refused(_)));
+        let answers = job.count(0, |event| matches!(event, ClusterEvent::Start { .. } | ClusterEvent::Refused(_)));
         prop_assert!(answers <= 1);
     }
 }

@@ -7,24 +7,27 @@ mod musters;
 use std::net::IpAddr;
 use std::time::{Duration, SystemTime};
 
-use super::guest::{Action, Event, Guest};
+use super::guest::{Action, ClusterEvent, Guest};
 use super::host::Terms;
 use super::line::Now;
-use super::message::{Blame, Entry, Gpu, Refusal, Up, Verdict};
+use super::message::{Refusal, ToCoordinator};
 use super::net::{Connection, Origin, TICK};
 use super::switchboard::{Order, Switchboard};
 use super::token::{Challenge, Side, Token};
 use super::wire::{self, Answer, Decoder, Hello};
-use crate::diagnose::Failure;
-use crate::finding::Finding;
-use crate::outcome::{Ending, Outcome, RankEnd, Status};
+use crate::launch::restart;
+use crate::model::attempt::{AttemptResults, Conclusion, Decision};
+use crate::model::failure::Failure;
+use crate::model::finding::Finding;
+use crate::model::finding::FindingPolicy;
+use crate::model::node::{GpuInfo, NodeInfo};
+use crate::model::outcome::{Ending, Outcome, RankEnd, Status};
+use crate::model::source::Source;
+use crate::placer::RendezvousPlan;
 use crate::plan::Placement;
-use crate::plan::role::Meeting;
-use crate::request::Preflight;
-use crate::source::Source;
 
-fn meeting(min_launchers: u32, max_launchers: u32) -> Meeting {
-    Meeting {
+fn meeting(min_launchers: u32, max_launchers: u32) -> RendezvousPlan {
+    RendezvousPlan {
         host: Source::flag("--rdzv-endpoint").gave("head".to_owned()),
         port: Source::Default.gave(29400),
         spare_ports: Vec::new(),
@@ -34,29 +37,33 @@ fn meeting(min_launchers: u32, max_launchers: u32) -> Meeting {
         min_launchers,
         max_launchers,
         rank: None,
-        under_srun: false,
+        placer: crate::placer::PlacerProperties::FLAGS,
         expected_hosts: Vec::new(),
-        is_host: None,
+        is_coordinator: None,
         advertised_addr: None,
         join_timeout: Duration::from_secs(600),
         last_call_timeout: Duration::from_secs(30),
     }
 }
 
-fn under_srun(hosts: &[&str]) -> Meeting {
+fn under_srun(hosts: &[&str]) -> RendezvousPlan {
     let launchers = hosts.len().try_into().unwrap();
     let expected_hosts = hosts.iter().map(ToString::to_string).collect();
-    Meeting { under_srun: true, expected_hosts, ..meeting(launchers, launchers) }
+    RendezvousPlan {
+        placer: crate::placer::PlacerProperties::SRUN,
+        expected_hosts,
+        ..meeting(launchers, launchers)
+    }
 }
 
-fn entry(host: &str, workers: u32) -> Entry {
-    let gpu = |index| Gpu { uuid: format!("GPU-{host}-{index}"), model: "H100".to_owned() };
+fn entry(host: &str, workers: u32) -> NodeInfo {
+    let gpu = |index| GpuInfo { uuid: format!("GPU-{host}-{index}"), model: "H100".to_owned() };
     let gpus = (0..workers).map(gpu).collect();
-    Entry { host: host.to_owned(), workers, gpus, store_port: Some(4000), ..Entry::default() }
+    NodeInfo { host: host.to_owned(), workers, gpus, store_port: Some(4000), ..NodeInfo::default() }
 }
 
-fn ranked(rank: u32, entry: Entry) -> Entry {
-    Entry { rank: Some(Source::flag("--node-rank").gave(rank)), ..entry }
+fn ranked(rank: u32, entry: NodeInfo) -> NodeInfo {
+    NodeInfo { rank: Some(Source::flag("--node-rank").gave(rank)), ..entry }
 }
 
 struct Launcher {
@@ -65,12 +72,12 @@ struct Launcher {
     /// Whether bytes pass between it and the host.
     is_linked: bool,
     clock_ahead: Duration,
-    events: Vec<Event>,
+    events: Vec<ClusterEvent>,
 }
 
 /// Launcher 0 hosts.
 struct Job {
-    meeting: Meeting,
+    meeting: RendezvousPlan,
     board: Switchboard,
     launchers: Vec<Launcher>,
     ran: Duration,
@@ -80,21 +87,22 @@ struct Job {
 }
 
 impl Job {
-    fn new(meeting: Meeting) -> Self {
-        let terms = Terms { meeting: meeting.clone(), policy: Preflight::default(), own: id(0), door: None };
+    fn new(meeting: RendezvousPlan) -> Self {
+        let terms =
+            Terms { meeting: meeting.clone(), policy: FindingPolicy::default(), own: id(0), door: None };
         let board = Switchboard::new(terms, Token::default());
         let (launchers, other_orders) = (Vec::new(), Vec::new());
         Self { meeting, board, launchers, ran: Duration::ZERO, connections: 0, other_orders }
     }
 
-    fn of(meeting: Meeting, entries: impl IntoIterator<Item = Entry>) -> Self {
+    fn of(meeting: RendezvousPlan, entries: impl IntoIterator<Item = NodeInfo>) -> Self {
         let mut job = Self::new(meeting);
         entries.into_iter().for_each(|entry| job.join(entry));
         job
     }
 
     /// Hosts `n0`, `n1` and so on, with two workers each.
-    fn running(meeting: Meeting) -> Self {
+    fn running(meeting: RendezvousPlan) -> Self {
         let entries = (0..meeting.max_launchers).map(|number| entry(&format!("n{number}"), 2));
         Self::of(meeting, entries)
     }
@@ -107,18 +115,18 @@ impl Job {
         Now { wall: self.now().wall + self.launchers[who].clock_ahead, ..self.now() }
     }
 
-    fn join(&mut self, entry: Entry) {
+    fn join(&mut self, entry: NodeInfo) {
         let guest = Guest::new(self.meeting.clone(), None);
         let (clock_ahead, events) = (Duration::ZERO, Vec::new());
         self.launchers.push(Launcher { guest, connection: None, is_linked: true, clock_ahead, events });
         self.muster(self.launchers.len() - 1, entry);
     }
 
-    fn muster(&mut self, who: usize, entry: Entry) {
-        self.say(who, Up::Muster { entry: entry.into(), patience: self.meeting.join_timeout });
+    fn muster(&mut self, who: usize, entry: NodeInfo) {
+        self.say(who, ToCoordinator::Muster { entry: entry.into(), patience: self.meeting.join_timeout });
     }
 
-    fn say(&mut self, who: usize, message: Up) {
+    fn say(&mut self, who: usize, message: ToCoordinator) {
         let now = self.now_on(who);
         self.launchers[who].guest.say(message, now);
         self.settle();
@@ -139,10 +147,7 @@ impl Job {
             last_stdout: None,
             error_file: None,
         };
-        self.say(
-            who,
-            Up::Ended { outcome: Outcome { ending, ranks: vec![end] }, may_restart, trouble: None },
-        );
+        self.say(who, ended(Outcome { ending, ranks: vec![end] }, may_restart));
     }
 
     /// Both ends see the connection close.
@@ -184,7 +189,7 @@ impl Job {
     }
 
     fn hello(&self, who: usize, returning: bool) -> Hello {
-        let Meeting { job_key, min_launchers, max_launchers, .. } = self.meeting.clone();
+        let RendezvousPlan { job_key, min_launchers, max_launchers, .. } = self.meeting.clone();
         let challenge = Challenge { host: &[7; 16], guest: &[8; 16], job_key: &job_key };
         let proof = Token::default().prove(Side::Guest, &challenge);
         Hello {
@@ -233,12 +238,15 @@ impl Job {
                     self.board.received(connection, &bytes, self.now())
                 }
                 (Action::HangUp, Some(connection)) => self.board.closed(connection, now),
-                (Action::Tell(Event::Judge(gathered)), _) => {
+                (Action::Tell(ClusterEvent::Decide(gathered)), _) => {
                     let failed = gathered.outcome.ranks.iter().filter(|end| !end.status.is_success());
                     let first = failed.min_by_key(|end| end.ended);
                     let exit_code = first.map_or(0, |end| end.status.exit_code());
                     let failure = first.map(|end| Failure { rank: Some(end.rank), ..Failure::default() });
-                    launcher.guest.say(Up::Judged(Blame { exit_code, failure }.into()), now);
+                    let restart = restart::is_due(0, &gathered, failure.as_ref());
+                    launcher
+                        .guest
+                        .say(ToCoordinator::Decided(Decision { exit_code, failure, restart }.into()), now);
                 }
                 (Action::Tell(event), _) => launcher.events.push(event),
                 (Action::Send(_) | Action::HangUp, None) => {}
@@ -270,28 +278,34 @@ impl Job {
         }
     }
 
-    fn last<T>(&self, who: usize, pick: impl Fn(&Event) -> Option<&T>) -> Option<&T> {
+    fn last<T>(&self, who: usize, pick: impl Fn(&ClusterEvent) -> Option<&T>) -> Option<&T> {
         self.launchers[who].events.iter().rev().find_map(pick)
     }
 
     fn has_started(&self, who: usize) -> bool {
-        self.count(who, |event| matches!(event, Event::Start { .. })) > 0
+        self.count(who, |event| matches!(event, ClusterEvent::Start { .. })) > 0
     }
 
     fn placement(&self, who: usize) -> &Placement {
-        self.last(who, |event| if let Event::Start(placement, _) = event { Some(placement) } else { None })
-            .unwrap()
+        self.last(
+            who,
+            |event| if let ClusterEvent::Start(placement, _) = event { Some(placement) } else { None },
+        )
+        .unwrap()
     }
 
     fn refusal(&self, who: usize) -> Option<&Refusal> {
-        self.last(who, |event| if let Event::Refused(refusal) = event { Some(refusal) } else { None })
+        self.last(who, |event| if let ClusterEvent::Refused(refusal) = event { Some(refusal) } else { None })
     }
 
-    fn verdict(&self, who: usize) -> Option<&Verdict> {
-        self.last(who, |event| if let Event::Verdict(verdict) = event { Some(verdict) } else { None })
+    fn verdict(&self, who: usize) -> Option<&Conclusion> {
+        self.last(
+            who,
+            |event| if let ClusterEvent::Conclusion(verdict) = event { Some(verdict) } else { None },
+        )
     }
 
-    fn count(&self, who: usize, is_it: impl Fn(&Event) -> bool) -> usize {
+    fn count(&self, who: usize, is_it: impl Fn(&ClusterEvent) -> bool) -> usize {
         self.launchers[who].events.iter().filter(|event| is_it(event)).count()
     }
 
@@ -300,21 +314,33 @@ impl Job {
     }
 
     fn stops(&self) -> Vec<usize> {
-        self.each(|job, who| job.count(who, |event| *event == Event::Stop))
+        self.each(|job, who| job.count(who, |event| *event == ClusterEvent::Stop))
     }
 
     /// Every finding that the launcher was given, as `code: message`.
     fn heard(&self, who: usize) -> Vec<String> {
-        fn findings(event: &Event) -> &[Finding] {
+        fn findings(event: &ClusterEvent) -> &[Finding] {
             match event {
-                Event::Notice(finding) => std::slice::from_ref(finding),
-                Event::Start(_, summary) | Event::Refused(Refusal { summary, .. }) => &summary.findings,
+                ClusterEvent::Notice(finding) => std::slice::from_ref(finding),
+                ClusterEvent::Start(_, summary) | ClusterEvent::Refused(Refusal { summary, .. }) => {
+                    &summary.findings
+                }
                 _ => &[],
             }
         }
         let all = self.launchers[who].events.iter().flat_map(findings);
         all.map(|finding| format!("{}: {}", finding.code, finding.message)).collect()
     }
+}
+
+fn ended(outcome: Outcome, may_restart: bool) -> ToCoordinator {
+    ToCoordinator::Ended(AttemptResults {
+        outcome,
+        errors: Vec::new(),
+        max_restarts: may_restart.into(),
+        is_stopping: false,
+        lacks_launcher: false,
+    })
 }
 
 fn id(who: usize) -> [u8; 16] {

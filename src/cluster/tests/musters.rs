@@ -18,7 +18,7 @@ fn uneven_nodes_get_consecutive_ranks_in_the_order_claimed() {
 #[test]
 fn the_tasks_of_one_host_are_one_node() {
     let hosts = ["a", "b", "a", "b"];
-    let task = |(rank, host)| Entry { gpus: Vec::new(), ..ranked(rank, entry(host, 1)) };
+    let task = |(rank, host)| NodeInfo { gpus: Vec::new(), ..ranked(rank, entry(host, 1)) };
     let job = Job::of(under_srun(&hosts), (0..).zip(hosts).map(task));
     assert_eq!(job.each(|job, who| job.placement(who).node_rank), [0, 1, 0, 1]);
     assert_eq!(job.placement(3).nodes, 2);
@@ -28,26 +28,26 @@ fn the_tasks_of_one_host_are_one_node() {
 
 #[test]
 fn the_store_is_found_with_no_name_but_the_endpoint() {
-    let store = |meeting, entries: [Entry; 2]| {
+    let store = |meeting, entries: [NodeInfo; 2]| {
         let job = Job::of(meeting, entries);
         let hands_over = job.other_orders.contains(&Order::HandOver);
         format!("{}:{} {hands_over}", job.placement(1).master_addr, job.placement(1).master_port)
     };
     let (a, z) = (entry("a", 1), entry("z", 1));
-    let advertised = Entry { advertised_addr: Some("z-ib".to_owned()), ..z.clone() };
+    let advertised = NodeInfo { advertised_addr: Some("z-ib".to_owned()), ..z.clone() };
     assert_eq!(store(meeting(2, 2), [z.clone(), a.clone()]), "head:4000 false");
     assert_eq!(store(meeting(2, 2), [advertised, a.clone()]), "z-ib:4000 false");
     assert_eq!(store(meeting(2, 2), [z.clone(), ranked(0, a.clone())]), "10.0.0.1:4000 false");
-    assert_eq!(store(Meeting { store_takes_port: true, ..meeting(2, 2) }, [z, a]), "head:29400 true");
+    assert_eq!(store(RendezvousPlan { store_takes_port: true, ..meeting(2, 2) }, [z, a]), "head:29400 true");
 }
 
 #[test]
 fn one_nodes_error_refuses_all_with_its_name_and_one_code() {
-    let bad = Entry { findings: vec![CANNOT_HOST.error("broken", "")], ..entry("b", 1) };
+    let bad = NodeInfo { findings: vec![CANNOT_HOST.error("broken", "")], ..entry("b", 1) };
     let job = Job::of(under_srun(&["a", "b", "c"]), [entry("a", 1), bad, entry("c", 1)]);
     for who in 0..3 {
         let refusal = job.refusal(who).unwrap();
-        assert_eq!((refusal.exit_code, refusal.summary.speaks), (69, who == 0));
+        assert_eq!((refusal.exit_code, refusal.summary.prints), (69, who == 0));
         assert_eq!(
             refusal.summary.findings.iter().map(|one| one.node.as_deref()).collect::<Vec<_>>(),
             [Some("b")]
@@ -57,7 +57,7 @@ fn one_nodes_error_refuses_all_with_its_name_and_one_code() {
 
 #[test]
 fn a_doomed_job_waits_only_a_minute_for_the_rest() {
-    let bad = Entry { findings: vec![NODES_MISSING.error("wrong", "")], ..entry("b", 1) };
+    let bad = NodeInfo { findings: vec![NODES_MISSING.error("wrong", "")], ..entry("b", 1) };
     let mut job = Job::of(meeting(3, 3), [entry("a", 1), bad]);
     job.wait(59);
     assert!(job.refusal(0).is_none());
@@ -67,7 +67,7 @@ fn a_doomed_job_waits_only_a_minute_for_the_rest() {
 
 #[test]
 fn comparing_the_nodes_finds_what_none_can_see_alone() {
-    type Spoil = fn(&mut Entry, &mut Entry);
+    type Spoil = fn(&mut NodeInfo, &mut NodeInfo);
     let cases: [(Spoil, bool, &str); 6] = [
         (
             |a, b| b.rank = a.rank.clone(),
@@ -100,13 +100,13 @@ fn comparing_the_nodes_finds_what_none_can_see_alone() {
             "torch-versions-differ: the nodes' torch versions differ: 2.8 on a; 2.9 on b",
         ),
     ];
-    let healthy = |rank, host| Entry {
+    let healthy = |rank, host| NodeInfo {
         driver: Some("580".to_owned()),
         torch: Some("2.8".to_owned()),
         ..ranked(rank, entry(host, 2))
     };
     assert!(
-        Job::of(meeting(2, 2), [healthy(0, "a"), Entry { torch: None, ..healthy(1, "b") }])
+        Job::of(meeting(2, 2), [healthy(0, "a"), NodeInfo { torch: None, ..healthy(1, "b") }])
             .heard(0)
             .is_empty()
     );
@@ -145,8 +145,10 @@ fn those_waiting_are_told_who_is_missing_and_at_the_deadline_give_up() {
 
 #[test]
 fn a_loopback_endpoint_is_blamed_only_when_someone_is_missing() {
-    let on_loopback =
-        |nodes| Meeting { host: Source::Default.gave("127.0.0.1".to_owned()), ..meeting(nodes, nodes) };
+    let on_loopback = |nodes| RendezvousPlan {
+        host: Source::Default.gave("127.0.0.1".to_owned()),
+        ..meeting(nodes, nodes)
+    };
     let mut job = Job::of(on_loopback(2), [entry("a", 1)]);
     job.wait(4);
     assert!(job.heard(0)[1].starts_with("loopback-endpoint"));

@@ -5,7 +5,7 @@ use super::prefix::Writer;
 use super::tone::{STEP, Tone};
 use crate::diagnose::incident::{Fatality, Incident};
 use crate::diagnose::signatures::Role;
-use crate::outcome::Status;
+use crate::model::outcome::Status;
 
 /// How many incidents are kept of each role, so that no flood of consequences pushes out a cause.
 const MOST_OF_A_ROLE: usize = 256;

@@ -6,7 +6,7 @@ use nix::sys::signal::Signal;
 use regex::{Captures, Regex};
 
 use super::pattern;
-use crate::outcome::Status;
+use crate::model::outcome::Status;
 
 /// Some of what is known about a process that ended. torchrun's summary gives it a line at a time.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use regex::{Captures, Regex};
 
 use super::pattern;
-use crate::diagnose::failure::Frame;
+use crate::model::failure::Frame;
 
 pub const HEADER: &str = "Traceback (most recent call last)";
 pub const FRAME_OPENING: &str = "File \"";

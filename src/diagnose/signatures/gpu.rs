@@ -1,7 +1,7 @@
 //! Errors of kernels, GPU memory, forks and the hardware.
 
 use super::{CAUSE, Gpu, Role, Signature};
-use crate::finding::Fault;
+use crate::model::finding::Fault;
 
 pub const GPU_FAULT: Signature = Signature {
     code: "gpu-fault",

@@ -3,7 +3,7 @@
 use libc::{SIGABRT, SIGBUS, SIGFPE, SIGHUP, SIGILL, SIGINT, SIGKILL, SIGSEGV, SIGTERM, SIGUSR1, SIGUSR2};
 
 use super::{CAUSE, Role, Signature};
-use crate::finding::Fault;
+use crate::model::finding::Fault;
 
 pub const HOST_OOM: Signature = Signature {
     code: "host-oom",

@@ -13,7 +13,7 @@ use std::sync::LazyLock;
 use aho_corasick::AhoCorasick;
 
 use crate::facts::gpu::Xid;
-use crate::finding::Fault;
+use crate::model::finding::Fault;
 
 pub use self::gpu::{CUDA_IN_FORK, DEVICE_ASSERT, GARBAGE_IN_FORK, GPU_FAULT};
 pub use self::host::{HOST_OOM, KILLED, LOADER_WORKER_DIED, SHARED_MEMORY};

@@ -1,7 +1,7 @@
 //! Errors of the rendezvous, the network and collectives.
 
 use super::{CAUSE, Gpu, Role, Signature};
-use crate::finding::Fault;
+use crate::model::finding::Fault;
 
 pub const STORE_GONE: Signature = Signature {
     code: "store-gone",

@@ -1,7 +1,7 @@
 //! Mistakes in a script that only show when it is run distributed.
 
 use super::{CAUSE, Signature};
-use crate::finding::Fault;
+use crate::model::finding::Fault;
 
 const MISTAKE: Signature = Signature { fault: Some(Fault::Job), ..CAUSE };
 

@@ -1,7 +1,7 @@
 //! Errors of the mask, the driver and the installation. Pre-flight catches most of them.
 
 use super::{CAUSE, Gpu, Role, Signature};
-use crate::finding::Fault;
+use crate::model::finding::Fault;
 
 pub const SIGNATURES: &[&Signature] = &[
     &Signature {

@@ -5,9 +5,10 @@ use std::time::{Duration, SystemTime};
 use libc::{SIGKILL, SIGSEGV, SIGTERM};
 
 use super::{cause, report};
-use crate::diagnose::{Context, Failure, exit_code, job};
-use crate::outcome::Status::{Code, Signal};
-use crate::outcome::{Ending, Outcome, RankEnd, Status, TailLine};
+use crate::diagnose::{Context, exit_code, job};
+use crate::model::failure::Failure;
+use crate::model::outcome::Status::{Code, Signal};
+use crate::model::outcome::{Ending, Outcome, RankEnd, Status, TailLine};
 
 const PEER_LOST: &str = "RuntimeError: Connection closed by peer [127.0.0.1]:4022";
 const OOM: &str = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB.";

@@ -7,7 +7,8 @@ use std::path::Path;
 use proptest::prelude::*;
 
 use super::{cause, report};
-use crate::diagnose::{Failure, log};
+use crate::diagnose::log;
+use crate::model::failure::Failure;
 
 const REAL: &[(&str, &str)] = &[
     ("assert-label-async", "cause=device-assert | at=train.py:9 | says=innocent | says=t < n_classes"),

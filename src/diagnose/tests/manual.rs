@@ -4,8 +4,8 @@ use std::fmt::Write;
 use std::fs;
 
 use super::report;
-use crate::diagnose::Failure;
 use crate::diagnose::signatures::{CHAPTERS, Signature};
+use crate::model::failure::Failure;
 
 const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/troubleshooting.md");
 /// What comes before this line is written by hand.

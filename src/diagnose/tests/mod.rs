@@ -3,7 +3,7 @@ mod logs;
 mod manual;
 mod verdicts;
 
-use super::Failure;
+use crate::model::failure::Failure;
 
 fn report(failure: &Failure) -> String {
     anstream::adapter::strip_str(&crate::report::failure::text(failure)).to_string()

@@ -2,17 +2,17 @@
 
 use super::jobs::{failed, rank};
 use super::{cause, report};
-use crate::diagnose::Failure;
 use crate::facts::aftermath::Aftermath;
 use crate::facts::gpu::{Device, Driver, Gpus, Xid};
 use crate::facts::host::Space;
-use crate::finding::Fault;
-use crate::outcome::Status::{Code, Signal};
+use crate::model::failure::Failure;
+use crate::model::finding::Fault;
+use crate::model::outcome::Status::{Code, Signal};
 
 const OURS: &str = "0000:3b:00.0";
 
 fn weighed(mut failure: Failure, aftermath: &Aftermath) -> Failure {
-    failure.weigh(aftermath);
+    failure.add_evidence(aftermath);
     failure
 }
 

@@ -7,7 +7,7 @@ use super::health::NvmlState;
 use super::probe::{Message, Task};
 use super::process::{Changes, Ended, Probe, deadline_in};
 use super::{Driver, Gpus, INVALID_DEVICE, NO_DEVICE, ORDER_VARIABLE, ORDERS, Signs};
-use crate::mask;
+use crate::model::mask;
 use crate::request::Request;
 
 /// How much longer than CUDA we wait for NVML. A healthy one has finished first.

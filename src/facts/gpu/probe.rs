@@ -20,7 +20,8 @@ use super::cuda::{self, Cuda, Gpu, Unusable};
 use super::exercise::{self, Event};
 use super::health::{Health, NvmlState};
 use super::{Device, nvml};
-use crate::{descriptors, exit};
+use crate::model::exit;
+use crate::sys::descriptors;
 
 /// The first argument that makes this binary a probe.
 pub const PROBE_ARGUMENT: &str = "__probe";

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use crate::environment::Environment;
+use crate::model::environment::Environment;
 
 const NVIDIA: &str = "0x10de";
 /// The PCI classes of VGA and 3D controllers.

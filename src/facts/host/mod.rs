@@ -15,8 +15,8 @@ use nix::unistd::{Pid, SysconfVar, gethostname, sysconf};
 pub use self::network::Interface;
 pub use self::ports::{Holder, has_closing_connections, port_holder};
 use self::topology::Topology;
-use crate::file_limit;
 use crate::request::Request;
+use crate::sys::file_limit;
 
 /// `None` means that we could not look, or had no reason to.
 #[derive(Clone, Debug, Default)]

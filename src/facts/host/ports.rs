@@ -61,7 +61,7 @@ mod tests {
     use std::net::TcpListener;
 
     use super::*;
-    use crate::port::Held;
+    use crate::sys::port::Held;
 
     #[test]
     fn a_listener_is_traced_to_its_process() {

@@ -3,8 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use super::file;
+use crate::model::source::{Source, Sourced};
 use crate::request::{Request, Target};
-use crate::source::{Source, Sourced};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Unusable {

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use super::file::{self, Format};
 use super::{ActiveEnvironment, Obstacle};
-use crate::environment::Environment;
+use crate::model::environment::Environment;
 
 /// What `execvp` searches when `PATH` is not set.
 const DEFAULT_PATH: &str = "/bin:/usr/bin";

@@ -13,7 +13,7 @@ use elf::endian::AnyEndian;
 
 use super::file;
 use super::search_path::SearchPath;
-use crate::environment::Environment;
+use crate::model::environment::Environment;
 
 /// Each library, the start of its wheel's name, and the library that asks the loader for it.
 const LIBRARIES: &[(&str, &str, &str)] = &[

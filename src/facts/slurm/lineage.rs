@@ -2,6 +2,8 @@
 
 use std::fs;
 
+use crate::sys::proc::Stat;
+
 /// Deeper than any real process tree. It bounds the walk should pids be reused under it.
 const DEPTH_LIMIT: usize = 256;
 
@@ -24,24 +26,12 @@ pub struct StepName {
 
 pub fn look() -> Lineage {
     let pid = std::process::id();
-    let ancestors = std::iter::successors(Some(pid), |&pid| stat(pid).map(|stat| stat.parent));
+    let ancestors =
+        std::iter::successors(Some(pid.cast_signed()), |&pid| Stat::of(pid).map(|stat| stat.parent));
     let step = ancestors
         .take(DEPTH_LIMIT)
         .find_map(|pid| step_name(&String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/cmdline")).ok()?)));
-    Lineage { pid, has_terminal: stat(pid).is_some_and(|stat| stat.has_terminal), step }
-}
-
-struct Stat {
-    parent: u32,
-    has_terminal: bool,
-}
-
-fn stat(pid: u32) -> Option<Stat> {
-    let bytes = fs::read(format!("/proc/{pid}/stat")).ok()?;
-    let text = String::from_utf8_lossy(&bytes);
-    // After the name, which may hold anything: state, parent, group, session, terminal.
-    let mut fields = text.rsplit_once(") ")?.1.split(' ');
-    Some(Stat { parent: fields.nth(1)?.parse().ok()?, has_terminal: fields.nth(2)? != "0" })
+    Lineage { pid, has_terminal: Stat::of(pid.cast_signed()).is_some_and(|stat| stat.has_terminal), step }
 }
 
 fn step_name(title: &str) -> Option<StepName> {

@@ -8,7 +8,7 @@ mod variables;
 
 use std::net::ToSocketAddrs;
 
-use crate::environment::Environment;
+use crate::model::environment::Environment;
 
 /// Set for the step that we start ourselves: the job's id, a space, and its first node's address.
 pub const DISPATCH_VARIABLE: &str = "GPULAUNCH_SLURM_STEP";

@@ -2,7 +2,7 @@
 
 use super::lineage::Lineage;
 use super::{Slurm, variables};
-use crate::environment::Environment;
+use crate::model::environment::Environment;
 
 pub const LOGIN: &str =
     "SLURM_JOB_ID=17 SLURM_JOB_NODELIST=node[1-2] SLURM_NNODES=2 SLURM_TASKS_PER_NODE=1(x2)";

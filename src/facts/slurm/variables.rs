@@ -3,7 +3,7 @@
 use super::lineage::Lineage;
 use super::lists::{self, ListError};
 use super::{DISPATCH_VARIABLE, Place, Slurm, Step};
-use crate::environment::Environment;
+use crate::model::environment::Environment;
 
 /// Step ids from here up stand for the batch script, the interactive step and the like.
 const FIRST_SPECIAL_STEP: u32 = 0xffff_fff0;

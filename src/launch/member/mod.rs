@@ -8,21 +8,22 @@ use super::preflight::Preflight;
 use super::running::Running;
 use super::smoke::{Smoke, Trial};
 use super::{interim, store};
-use crate::cluster::{Entry, Gpu, Summary, Verdict};
-use crate::exit;
-use crate::finding::{self, Fault, Finding, Severity};
-use crate::outcome::{Ending, Outcome};
-use crate::plan::role::Meeting;
+use crate::model::attempt::Conclusion;
+use crate::model::exit;
+use crate::model::finding::{self, Fault, Finding, Severity};
+use crate::model::node::{GpuInfo, NodeInfo, RendezvousSummary};
+use crate::model::outcome::{Ending, Outcome};
+use crate::placer::RendezvousPlan;
 use crate::plan::{Placement, Worker};
 use crate::report::{self, Record, json::Run};
-use crate::request::{Mode, Rendezvous};
+use crate::request::{Mode, RendezvousOptions};
 
-pub fn run(mut preflight: Preflight, meeting: &Meeting) -> u8 {
+pub fn run(mut preflight: Preflight, meeting: &RendezvousPlan) -> u8 {
     let request = &preflight.request;
     let meets = match request.mode {
         Mode::Launch => true,
         // Elsewhere nobody has started the others, and a job of many nodes can be linted on one.
-        Mode::Check => meeting.under_srun && request.preflight.assume_gpus.is_none(),
+        Mode::Check => meeting.placer.starts_all_launchers && request.preflight.assume_gpus.is_none(),
         Mode::DryRun => false,
     };
     let smoke = Smoke::begin(&mut preflight);
@@ -39,9 +40,9 @@ pub fn run(mut preflight: Preflight, meeting: &Meeting) -> u8 {
 }
 
 /// This node alone, placed as if the others were like it.
-fn preview(mut preflight: Preflight, meeting: &Meeting, mut smoke: Option<Smoke>) -> u8 {
+fn preview(mut preflight: Preflight, meeting: &RendezvousPlan, mut smoke: Option<Smoke>) -> u8 {
     if let Some(smoke) = &mut smoke {
-        let by_itself = Rendezvous::default();
+        let by_itself = RendezvousOptions::default();
         let (held, finding) = store::reserve(&by_itself);
         preflight.add(finding);
         let place = store::placement(&by_itself, preflight.plan.workers.value, held.as_ref());
@@ -49,7 +50,7 @@ fn preview(mut preflight: Preflight, meeting: &Meeting, mut smoke: Option<Smoke>
             return interrupted;
         }
     }
-    if meeting.under_srun {
+    if meeting.placer.merges_output {
         // Every node's findings go to the one log.
         let node = preflight.node_name();
         preflight.findings.iter_mut().for_each(|finding| finding.node = Some(node.clone()));
@@ -77,7 +78,7 @@ fn preview(mut preflight: Preflight, meeting: &Meeting, mut smoke: Option<Smoke>
 
 struct Member<'a> {
     preflight: Preflight,
-    meeting: &'a Meeting,
+    meeting: &'a RendezvousPlan,
     company: Company,
     smoke: Option<Smoke>,
     progress: Progress,
@@ -87,14 +88,14 @@ struct Member<'a> {
 #[derive(Default)]
 struct Progress {
     /// Whether those are ours to say.
-    speaks: bool,
-    roster: Vec<Entry>,
+    prints: bool,
+    nodes: Vec<NodeInfo>,
     all_have_torch: bool,
     /// The job's findings so far, from every node that we have heard of.
     findings: Vec<Finding>,
     place: Option<Placement>,
     /// The latest attempt's number and end.
-    last: Option<(u32, Verdict)>,
+    last: Option<(u32, Conclusion)>,
 }
 
 impl Member<'_> {
@@ -105,16 +106,16 @@ impl Member<'_> {
         };
         let Self { mut preflight, meeting, company, smoke, progress } = self;
         drop(company);
-        if !progress.speaks {
+        if !progress.prints {
             return exit_code;
         }
-        let failure = progress.last.as_ref().and_then(|(_, verdict)| verdict.blame.failure.as_ref());
+        let failure = progress.last.as_ref().and_then(|(_, verdict)| verdict.decision.failure.as_ref());
         let is_bad = |finding: &&Finding| finding.severity == Severity::Error && finding.fault == Fault::Node;
         let refused = progress.findings.iter().filter(is_bad).filter(|_| exit_code == exit::NODE_FAULT);
         let failed = failure.filter(|failure| failure.fault == Some(Fault::Node));
         let bad_hosts = refused.map(|finding| &finding.node).chain(failed.map(|failure| &failure.host));
-        // Where every launcher speaks, one alone may requeue the job.
-        let is_in_charge = meeting.under_srun || meeting.is_host == Some(true);
+        // Where every launcher prints, one alone may requeue the job.
+        let is_in_charge = meeting.placer.merges_output || meeting.is_coordinator == Some(true);
         let bad_hosts = bad_hosts.flatten().filter(|_| is_in_charge).cloned().collect();
 
         preflight.findings = progress.findings;
@@ -128,7 +129,7 @@ impl Member<'_> {
             workers: &workers,
             smoke: smoke.as_deref(),
             run,
-            nodes: &progress.roster,
+            nodes: &progress.nodes,
             bad_hosts,
         };
         ending::finish(&preflight, end)
@@ -149,19 +150,21 @@ impl Member<'_> {
             Some(Err(trouble)) => Err(trouble.clone()),
             None => Ok(Outcome { ending: Ending::Finished, ranks: Vec::new() }),
         };
-        let Verdict { outcome, blame, mut troubles, reports, .. } = company.conclude(preflight, ended, false);
+        let Conclusion { outcome, decision: blame, mut errors, prints_failure: reports, .. } =
+            company.conclude(preflight, ended, (0, 0));
         if matches!(outcome.ending, Ending::Signalled(_)) {
-            progress.speaks = false;
+            progress.prints = false;
             return blame.exit_code;
         }
-        if let (Some(smoke), Some(Ok(trial)), []) = (smoke, trial, &troubles[..]) {
+        if let (Some(smoke), Some(Ok(trial)), []) = (smoke, trial, &errors[..]) {
             let failure = blame.failure.as_ref().filter(|_| outcome.ending == Ending::RankFailed);
             company.running.say(&failure.filter(|_| reports).map(report::failure::text).unwrap_or_default());
             let node = failure.and_then(|failure| failure.host.clone());
             let failed = smoke.conclude(trial, outcome.ending, failure).err();
-            troubles = preflight.request.preflight.weigh(failed.map(|failed| Finding { node, ..failed }));
+            errors =
+                preflight.request.preflight.policy.apply(failed.map(|failed| Finding { node, ..failed }));
         }
-        progress.findings.extend(troubles);
+        progress.findings.extend(errors);
         finding::refusal(&progress.findings).unwrap_or(exit::SUCCESS)
     }
 
@@ -174,7 +177,7 @@ impl Member<'_> {
                 Err(exit_code) => return exit_code,
             };
             match attempt {
-                _ if !self.progress.speaks => {}
+                _ if !self.progress.prints => {}
                 0 if self.preflight.request.reporting.quiet => {}
                 0 => self.company.running.say(&report::plan::launch_line(self.preflight.case(), &place)),
                 _ => self.company.running.say(&report::plan::restart_line(attempt, most)),
@@ -184,12 +187,12 @@ impl Member<'_> {
             let ended = self.company.attempt(&mut self.preflight, (&place, attempt), &workers);
             self.progress.findings.extend_from_slice(&self.preflight.findings[known..]);
 
-            let verdict = self.company.conclude(&self.preflight, ended, attempt < most);
-            self.progress.speaks = verdict.reports || !self.meeting.under_srun;
+            let verdict = self.company.conclude(&self.preflight, ended, (attempt, most));
+            self.progress.prints = verdict.prints_failure || !self.meeting.placer.merges_output;
             self.keep(attempt, &workers, &verdict);
             let verdict = self.pronounce(verdict);
             self.keep(attempt, &workers, &verdict);
-            let (exit_code, restart) = (verdict.blame.exit_code, verdict.restart);
+            let (exit_code, restart) = (verdict.decision.exit_code, verdict.decision.restart);
             self.progress.last = Some((attempt, verdict));
             if !restart {
                 return exit_code;
@@ -205,31 +208,37 @@ impl Member<'_> {
     fn roll_call(&mut self, findings: Vec<Finding>) -> Result<Placement, u8> {
         let entry = entry(&self.preflight, findings);
         // With a log of its own, a node need not wait for the others to say what it has found.
-        if !self.meeting.under_srun {
+        if !self.meeting.placer.merges_output {
             self.note(&Vec::from_iter(entry.placed_findings()), true);
         }
-        let (Summary { findings, roster, all_have_torch, speaks }, place) = self.company.muster(entry);
-        (self.progress.roster, self.progress.speaks) = (roster, speaks);
+        let (RendezvousSummary { findings, nodes, all_have_torch, prints }, place) =
+            self.company.muster(entry);
+        (self.progress.nodes, self.progress.prints) = (nodes, prints);
         self.progress.all_have_torch = all_have_torch;
-        self.note(&findings, speaks);
+        self.note(&findings, prints);
         self.progress.place = place.clone().ok().or(self.progress.place.take());
         place
     }
 
     /// Keeps what is new among these findings, and in a launch may print it.
-    fn note(&mut self, findings: &[Finding], speaks: bool) {
+    fn note(&mut self, findings: &[Finding], prints: bool) {
         let news = report::nodes::news(&self.progress.findings, findings);
-        if speaks && self.preflight.request.mode == Mode::Launch {
+        if prints && self.preflight.request.mode == Mode::Launch {
             let unsaid = report::nodes::unsaid(&self.progress.findings, &news);
             self.company.running.say_findings(&report::nodes::merged(&unsaid));
         }
         self.progress.findings.extend(news);
     }
 
-    fn keep(&self, restarts: u32, workers: &[Worker], Verdict { outcome, blame, .. }: &Verdict) {
-        let Progress { speaks, findings, roster, .. } = &self.progress;
-        if *speaks {
-            let record = Record { findings, workers, nodes: roster, ..self.preflight.record() };
+    fn keep(
+        &self,
+        restarts: u32,
+        workers: &[Worker],
+        Conclusion { outcome, decision: blame, .. }: &Conclusion,
+    ) {
+        let Progress { prints, findings, nodes, .. } = &self.progress;
+        if *prints {
+            let record = Record { findings, workers, nodes, ..self.preflight.record() };
             let run = Run { restarts, outcome, failure: blame.failure.as_ref() };
             interim::keep(&self.preflight.request, record, Some(run));
         } else {
@@ -237,33 +246,33 @@ impl Member<'_> {
         }
     }
 
-    fn pronounce(&mut self, mut verdict: Verdict) -> Verdict {
-        self.note(&verdict.troubles, self.progress.speaks);
+    fn pronounce(&mut self, mut verdict: Conclusion) -> Conclusion {
+        self.note(&verdict.errors, self.progress.prints);
         let running = &self.company.running;
-        match &mut verdict.blame.failure {
-            Some(failure) if verdict.reports => {
+        match &mut verdict.decision.failure {
+            Some(failure) if verdict.prints_failure => {
                 if failure.host == Some(self.preflight.node_name()) {
-                    running.weigh(&self.preflight, failure);
+                    running.add_evidence(&self.preflight, failure);
                 }
                 running.say(&report::failure::text(failure));
             }
-            Some(failure) if self.progress.speaks => running.say(&report::nodes::failed_elsewhere(failure)),
+            Some(failure) if self.progress.prints => running.say(&report::nodes::failed_elsewhere(failure)),
             _ => {}
         }
         verdict
     }
 }
 
-fn entry(preflight: &Preflight, findings: Vec<Finding>) -> Entry {
+fn entry(preflight: &Preflight, findings: Vec<Finding>) -> NodeInfo {
     let Preflight { facts, plan, .. } = preflight;
     let devices = plan.used_devices(facts);
-    Entry {
+    NodeInfo {
         host: preflight.node_name(),
         findings,
         workers: plan.workers.value,
-        gpus: devices.iter().map(|gpu| Gpu { uuid: gpu.uuid.clone(), model: gpu.name.clone() }).collect(),
+        gpus: devices.iter().map(|gpu| GpuInfo { uuid: gpu.uuid.clone(), model: gpu.name.clone() }).collect(),
         driver: facts.gpus.versions.driver.clone(),
         torch: facts.python().and_then(|python| Some(python.torch.as_ref()?.version.clone())),
-        ..Entry::default()
+        ..NodeInfo::default()
     }
 }

@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::spawn::Launch;
-use crate::outcome::Status;
+use crate::model::outcome::Status;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Order {

@@ -17,9 +17,8 @@ use super::link::{Exit, Link, Order, Report};
 use super::spawn::{self, Launch};
 use super::tree::{self, Tree};
 use super::wrapper::{self, Heir, Kind};
-use crate::exit;
-use crate::outcome::Status;
-use crate::supervise::footprint;
+use crate::model::exit;
+use crate::model::outcome::Status;
 
 /// How long the keeper waits for killed processes when the launcher is not there to time it.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -149,7 +148,6 @@ impl Keeper {
             }
             self.occupied = true;
         }
-        footprint::shed();
         Report::Started { pids: self.ranks.iter().map(|rank| rank.pid).collect() }
     }
 

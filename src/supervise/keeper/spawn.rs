@@ -15,7 +15,8 @@ use nix::unistd::{Pid, getpid, getppid, setsid};
 use serde::{Deserialize, Serialize};
 
 use crate::plan::Worker;
-use crate::{descriptors, file_limit};
+use crate::sys::descriptors;
+use crate::sys::file_limit;
 
 /// Undoes what the keeper inherited and would pass on: ignored signals and open descriptors.
 pub fn shed_inheritance() {

@@ -2,14 +2,14 @@
 
 use std::cell::OnceCell;
 use std::collections::HashMap;
-use std::fs::{self, File};
-use std::io::Read;
+use std::fs;
 
 use nix::errno::Errno;
 use nix::sys::signal::{Signal, kill, killpg};
-use nix::unistd::{Pid, getpid};
+use nix::unistd::Pid;
 
 use super::wrapper::{Kind, Process};
+use crate::sys::proc::{self, Stat};
 
 /// Who is whose child, in /proc's numbers. The scan is made once, and only if it is needed.
 pub struct Tree {
@@ -20,8 +20,7 @@ pub struct Tree {
 
 impl Tree {
     pub fn new() -> Self {
-        let root = fs::read_link("/proc/self").ok().and_then(|link| link.to_str()?.parse().ok());
-        Self { root: root.unwrap_or(-1), children: OnceCell::new() }
+        Self { root: proc::own_id().unwrap_or(-1), children: OnceCell::new() }
     }
 
     pub fn descendants(&self) -> Vec<i32> {
@@ -31,7 +30,7 @@ impl Tree {
             found.extend(self.children(pid));
             next += 1;
         }
-        if self.is_native() {
+        if proc::is_our_namespace() {
             return found;
         }
         let ids = |pid| -> Vec<i32> {
@@ -49,13 +48,10 @@ impl Tree {
         let executable = fs::read_link(format!("/proc/{pid}/exe")).unwrap_or_default();
         let kind =
             Kind::of(status.field("Name:"), &executable.file_name().unwrap_or_default().to_string_lossy());
-        let children = if kind == Kind::Wrapper && self.is_native() { self.children(pid) } else { &[] };
+        let children =
+            if kind == Kind::Wrapper && proc::is_our_namespace() { self.children(pid) } else { &[] };
         let children = children.iter().map(|&child| self.family(child)).collect();
         Process { pid, kind, caught: mask("SigCgt:"), ignored: mask("SigIgn:"), children }
-    }
-
-    fn is_native(&self) -> bool {
-        self.root == getpid().as_raw()
     }
 
     fn children(&self, pid: i32) -> &[i32] {
@@ -68,7 +64,7 @@ impl Tree {
         let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
         let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse::<i32>().ok());
         for pid in pids.filter(|&pid| pid != self.root) {
-            if let Some(parent) = read_parent(pid) {
+            if let Some(Stat { parent, .. }) = Stat::of(pid) {
                 children.entry(parent).or_default().push(pid);
             }
         }
@@ -92,19 +88,6 @@ impl Status {
     }
 }
 
-/// One short read, since a large node has thousands of processes.
-fn read_parent(pid: i32) -> Option<i32> {
-    let mut stat = [0; 128];
-    let length = File::open(format!("/proc/{pid}/stat")).ok()?.read(&mut stat).ok()?;
-    parent(&stat[..length])
-}
-
-/// From `PID (NAME) STATE PARENT ...`, where the name may hold any bytes.
-fn parent(stat: &[u8]) -> Option<i32> {
-    let after_name = &stat[memchr::memrchr(b')', stat)? + 1..];
-    str::from_utf8(after_name).ok()?.split_whitespace().nth(1)?.parse().ok()
-}
-
 /// A process may end at any moment, so failure means nothing.
 pub fn signal(pid: i32, signal: Signal) {
     let _ = kill(Pid::from_raw(pid), signal);
@@ -116,16 +99,4 @@ pub fn signal_group(leader: i32, signal: Signal) {
 
 pub fn exists(pid: i32) -> bool {
     kill(Pid::from_raw(pid), None) != Err(Errno::ESRCH)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn no_name_hides_the_parent() {
-        assert_eq!(parent(b"12 (python) S 7 12 12 0"), Some(7));
-        assert_eq!(parent(b"12 (a) R 1 \xff\n) S 7 12 12 0"), Some(7));
-        assert_eq!(parent(b""), None);
-    }
 }

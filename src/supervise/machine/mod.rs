@@ -11,7 +11,7 @@ use nix::sys::signal::Signal::{self, *};
 use self::silence::Silence;
 use super::signals::{ENDING, FORWARDED, Origin, Received};
 use super::{Notice, Settings, trouble};
-use crate::outcome::{Ending, Status};
+use crate::model::outcome::{Ending, Status};
 
 /// torchrun's default for `--shutdown-timeout`.
 const GRACE: Duration = Duration::from_secs(30);
@@ -319,7 +319,7 @@ impl Machine {
     }
 
     fn give_up(&mut self, now: Instant) {
-        self.notify(Notice::Trouble(trouble::left_behind()));
+        self.notify(Notice::Warning(trouble::left_behind()));
         self.enter(Phase::Over, None, now);
     }
 

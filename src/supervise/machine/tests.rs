@@ -83,7 +83,7 @@ fn ranks_that_do_not_stop_are_killed_and_at_last_given_up() {
         (29.0, Tick, vec![]),
         (30.0, Tick, kills(&[0, 2], Some(30))),
         (31.0, exits(0, 1), vec![]),
-        (90.0, Tick, vec![Notify(Notice::Trouble(trouble::left_behind()))]),
+        (90.0, Tick, vec![Notify(Notice::Warning(trouble::left_behind()))]),
     ];
     assert_eq!(play(scheduled(), script).verdict(), Some(Ending::RankFailed));
 }
@@ -133,7 +133,7 @@ fn a_second_ctrl_c_kills_but_an_echo_of_the_first_does_not() {
         (0.2, from(Peer, SIGINT), vec![]),
         (0.3, from(Terminal, SIGINT), kills(&[0, 1, 2], None)),
         (0.4, from(Terminal, SIGINT), vec![]),
-        (9.0, from(Terminal, SIGINT), vec![Notify(Notice::Trouble(trouble::left_behind()))]),
+        (9.0, from(Terminal, SIGINT), vec![Notify(Notice::Warning(trouble::left_behind()))]),
     ];
     assert_eq!(play(Policy::default(), script).verdict(), Some(Ending::Signalled(2)));
 }

@@ -12,9 +12,9 @@ use memchr::memmem::Finder;
 use super::lines;
 use super::route::Side;
 use super::writer::{Sink, Writer};
-use crate::descriptors;
-use crate::finding::Finding;
+use crate::model::finding::Finding;
 use crate::supervise::trouble;
+use crate::sys::descriptors;
 
 const LARGEST_ERROR_FILE: u64 = 1024 * 1024;
 

@@ -24,7 +24,7 @@ pub use self::relay::{Relay, Wiring};
 use self::writer::Writer;
 use super::handle::Mailbox;
 use super::{Notice, Settings};
-use crate::finding::Finding;
+use crate::model::finding::Finding;
 use crate::plan::Worker;
 
 /// The destinations, which outlast an attempt.

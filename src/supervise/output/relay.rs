@@ -15,8 +15,8 @@ use super::route::{self, Route, Side};
 use super::stream::{Display, Stream};
 use super::tail::Tail;
 use super::terminal::Modes;
-use crate::finding::Finding;
-use crate::outcome::TailLine;
+use crate::model::finding::Finding;
+use crate::model::outcome::TailLine;
 use crate::plan::Worker;
 use crate::supervise::{Settings, trouble};
 

@@ -2,7 +2,7 @@
 
 use crate::plan::Worker;
 use crate::request::{Logging, Streams};
-use crate::template;
+use crate::text::template;
 
 const DEFAULT_PREFIX: &str = "[${role_name}${local_rank}]:";
 

@@ -14,7 +14,7 @@ use super::logs::Duplicate;
 use super::tail::Tail;
 use super::terminal;
 use super::writer::Sink;
-use crate::outcome::TailLine;
+use crate::model::outcome::TailLine;
 
 /// The most that a pipe can hold. Whatever comes beyond it at the end is a daemon's.
 const LARGEST_PIPE: usize = 1024 * 1024;

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::time::SystemTime;
 
-use crate::outcome::TailLine;
+use crate::model::outcome::TailLine;
 
 /// Room for a long traceback and the C++ frames that follow it.
 const CAPACITY: usize = 128 * 1024;

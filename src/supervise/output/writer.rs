@@ -81,7 +81,7 @@ impl Writer {
 
     pub fn warn_once(&self, name: &Path, error: &io::Error) {
         if !self.0.warned.swap(true, Ordering::Relaxed) {
-            self.0.supervisor.send(Message::Trouble(trouble::output_lost(name, error)));
+            self.0.supervisor.send(Message::Warning(trouble::output_lost(name, error)));
         }
     }
 

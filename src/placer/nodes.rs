@@ -1,9 +1,9 @@
 //! The nodes that were asked for against the nodes that SLURM gave.
 
-use super::{Part, flags};
-use crate::finding::{Finding, codes};
+use super::{Assignment, flags};
+use crate::model::finding::{Finding, codes};
+use crate::model::source::Source;
 use crate::request::{Request, Workers};
-use crate::source::Source;
 use crate::text::count;
 
 codes! {
@@ -96,11 +96,11 @@ pub fn srun_a_node(nodes: usize) -> String {
 }
 
 /// The part that the options describe, if the job may reach beyond SLURM's nodes on purpose.
-pub fn beyond(request: &Request) -> Option<Part> {
-    request.preflight.allow.contains(TOO_FEW.name).then(|| flags::part(request))
+pub fn beyond(request: &Request) -> Option<Assignment> {
+    request.preflight.policy.allow.contains(TOO_FEW.name).then(|| flags::part(request))
 }
 
-impl Part {
+impl Assignment {
     /// A total that was meant for another number of machines gives way to one worker a GPU.
     pub(super) fn fitted(mut self) -> Self {
         self.workers.take_if(|workers| matches!(workers.value, Workers::Total(_)));

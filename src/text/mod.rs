@@ -1,5 +1,7 @@
 //! Small pieces of wording that many messages share.
 
+pub mod template;
+
 use std::ffi::OsStr;
 use std::fmt::Display;
 

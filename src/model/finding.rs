@@ -1,9 +1,11 @@
 //! What pre-flight has to say, and the catalogue of its stable codes.
 
+use std::collections::BTreeSet;
+
 use serde::{Deserialize, Serialize};
 
-use crate::exit;
-use crate::source::Source;
+use crate::model::exit;
+use crate::model::source::Source;
 use crate::text::{nearest, printable};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -88,10 +90,10 @@ inventory::collect!(&'static Code);
 macro_rules! codes {
     ($($(#[doc = $line:literal])+ $vis:vis $id:ident = $name:literal, $topic:ident, $fault:ident;)+) => {$(
         $(#[doc = $line])+
-        $vis static $id: $crate::finding::Code = $crate::finding::Code {
+        $vis static $id: $crate::model::finding::Code = $crate::model::finding::Code {
             name: $name,
-            topic: $crate::finding::Topic::$topic,
-            fault: $crate::finding::Fault::$fault,
+            topic: $crate::model::finding::Topic::$topic,
+            fault: $crate::model::finding::Fault::$fault,
             manual: &[$($line),+],
         };
         inventory::submit!(&$id);
@@ -157,6 +159,29 @@ impl Finding {
     #[must_use]
     pub fn about(self, source: &Source) -> Self {
         Self { source: Some(source.clone()), ..self }
+    }
+}
+
+/// `--allow` and `--strict`.
+#[derive(Clone, Debug, Default)]
+pub struct FindingPolicy {
+    pub allow: BTreeSet<String>,
+    pub strict: bool,
+}
+
+impl FindingPolicy {
+    /// `--allow` turns any finding into a note, and `--strict` turns a warning into an error.
+    pub fn apply(&self, findings: impl IntoIterator<Item = Finding>) -> Vec<Finding> {
+        let adjust = |finding: Finding| match finding.severity {
+            Severity::Note => finding,
+            _ if self.allow.contains(&finding.code) => {
+                let message = format!("{} (allowed)", finding.message);
+                Finding { severity: Severity::Note, message, hint: String::new(), ..finding }
+            }
+            _ if self.strict => Finding { severity: Severity::Error, ..finding },
+            _ => finding,
+        };
+        findings.into_iter().map(adjust).collect()
     }
 }
 

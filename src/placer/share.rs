@@ -1,11 +1,11 @@
 //! How the tasks of a step divide a node's GPUs and the workers that were asked for.
 
 use super::nodes::{FITTED, UNUSED, srun_a_node};
-use super::{Grant, Part, Seat};
+use super::{Assignment, GpuShare, Grant};
 use crate::facts::slurm::{Slurm, Step};
-use crate::finding::{Finding, codes};
+use crate::model::finding::{Finding, codes};
+use crate::model::source::{Source, Sourced};
 use crate::request::{Request, Workers};
-use crate::source::{Source, Sourced};
 use crate::text::count;
 
 codes! {
@@ -39,23 +39,23 @@ pub struct Crew {
     pub here: u32,
 }
 
-/// Gives `part` its seat and its own number of workers.
-pub fn divide(part: Part, request: &Request, slurm: &Slurm, step: &Step, crew: Crew) -> Part {
+/// Gives `part` its gpu_share and its own number of workers.
+pub fn divide(part: Assignment, request: &Request, slurm: &Slurm, step: &Step, crew: Crew) -> Assignment {
     if crew.launchers == 1 {
         return part;
     }
     let grant = Grant::of(request, slurm);
-    let seat = seat(grant.as_ref(), step, crew.here);
-    let mut part = Part { seat, ..part };
+    let gpu_share = gpu_share(grant.as_ref(), step, crew.here);
+    let mut part = Assignment { gpu_share, ..part };
     if let Some(asked) = part.workers.take() {
         let (workers, finding) = own_workers(asked, request, slurm, step, crew, grant.as_ref());
-        part = Part { workers, ..part }.with(finding);
+        part = Assignment { workers, ..part }.with(finding);
     }
     let Some(grant) = grant else { return part };
     let follows_gpus =
         part.workers.as_ref().is_none_or(|workers| matches!(workers.value, Workers::PerGpu | Workers::Auto));
-    let tasks_and_gpus = format!("{} tasks of `srun` share {}", seat.of, count(grant.visible, "GPU"));
-    let uneven = if seat.of > grant.visible {
+    let tasks_and_gpus = format!("{} tasks of `srun` share {}", gpu_share.of, count(grant.visible, "GPU"));
+    let uneven = if gpu_share.of > grant.visible {
         let is_lopsided = step.tasks.iter().any(|tasks| *tasks < crew.here);
         let cause = if is_lopsided { ", as SLURM spread the tasks unevenly over the nodes" } else { "" };
         let hint = format!(
@@ -64,7 +64,7 @@ pub fn divide(part: Part, request: &Request, slurm: &Slurm, step: &Step, crew: C
             grant.on_node
         );
         Some(OVERSUBSCRIBED.error(tasks_and_gpus + cause, hint).about(&Source::Slurm))
-    } else if follows_gpus && grant.visible % seat.of != 0 {
+    } else if follows_gpus && grant.visible % gpu_share.of != 0 {
         Some(UNUSED.note(format!("{tasks_and_gpus}, which they cannot divide evenly"), one_task_a_node(step)))
     } else {
         None
@@ -89,7 +89,7 @@ pub fn crowded_jobs(request: &Request, slurm: &Slurm, step: &Step, by: &Source) 
         Some(Workers::PerNode(each) | Workers::Total(each)) => each,
         _ => grant.visible,
     };
-    let jobs = seat(Some(&grant), step, step.tasks_here()).of;
+    let jobs = gpu_share(Some(&grant), step, step.tasks_here()).of;
     // A job of one worker may choose its GPU by itself.
     (jobs > 1 && each > 1 && jobs.saturating_mul(each) > grant.visible).then(|| {
         let message = format!(
@@ -101,9 +101,9 @@ pub fn crowded_jobs(request: &Request, slurm: &Slurm, step: &Step, by: &Source) 
     })
 }
 
-fn seat(grant: Option<&Grant>, step: &Step, here: u32) -> Seat {
+fn gpu_share(grant: Option<&Grant>, step: &Step, here: u32) -> GpuShare {
     let Some(grant) = grant.filter(|grant| grant.is_bound) else {
-        return Seat { index: step.local_task, of: here };
+        return GpuShare { index: step.local_task, of: here };
     };
     let of = (here.saturating_mul(grant.visible) / grant.on_node).max(1);
     // Tasks take the masks of a list in turn. Otherwise neighbouring tasks get the same GPUs.
@@ -114,7 +114,7 @@ fn seat(grant: Option<&Grant>, step: &Step, here: u32) -> Seat {
         Some(ours) => masks.iter().cycle().take(task).filter(|mask| *mask == ours).count(),
         None => task,
     };
-    Seat { index: (before % of as usize) as u32, of }
+    GpuShare { index: (before % of as usize) as u32, of }
 }
 
 /// This launcher's part of the workers that were asked for. `None` is one a GPU.
@@ -134,7 +134,7 @@ fn own_workers(
         } else {
             OVERSUBSCRIBED.error(both_sides, "add `--fit` to start one worker a GPU")
         };
-        let is_let_through = request.preflight.allow.contains(&finding.code) && !request.shape.fit;
+        let is_let_through = request.preflight.policy.allow.contains(&finding.code) && !request.shape.fit;
         (own(each).filter(|_| is_let_through), Some(finding.about(source)))
     };
     let on_node = grant.map(|grant| grant.on_node);
@@ -206,17 +206,17 @@ mod tests {
         assert_parts(
             &third_task(),
             &[
-                ("", "2 of 8 at node1, seat 2/4"),
-                ("cpu", "2 of 8 at node1, seat 2/4"),
-                ("nodes=8 each=1", "2 of 8 at node1, seat 2/4, PerNode(1)"),
-                ("config.nodes=2 config.total=8", "2 of 8 at node1, seat 2/4, PerNode(1)"),
+                ("", "2 of 8 at node1, share 2/4"),
+                ("cpu", "2 of 8 at node1, share 2/4"),
+                ("nodes=8 each=1", "2 of 8 at node1, share 2/4, PerNode(1)"),
+                ("config.nodes=2 config.total=8", "2 of 8 at node1, share 2/4, PerNode(1)"),
                 (
                     "SLURM_GPUS_ON_NODE=2 CUDA_VISIBLE_DEVICES=0,1",
-                    "2 of 8 at node1, seat 2/4; error slurm-too-many-workers",
+                    "2 of 8 at node1, share 2/4; error slurm-too-many-workers",
                 ),
                 (
                     "SLURM_GPUS_ON_NODE=5 CUDA_VISIBLE_DEVICES=0,1,2,3,4",
-                    "2 of 8 at node1, seat 2/4; note slurm-allocation-unused",
+                    "2 of 8 at node1, share 2/4; note slurm-allocation-unused",
                 ),
             ],
         );
@@ -231,11 +231,11 @@ mod tests {
                 ("CUDA_VISIBLE_DEVICES=0 SLURM_STEP_GPUS=0", "2 of 8 at node1; warning slurm-gpus-bound"),
                 (
                     "CUDA_VISIBLE_DEVICES=2,3 SLURMD_TRES_BIND=gpu:closest",
-                    "2 of 8 at node1, seat 0/2; warning slurm-gpus-bound",
+                    "2 of 8 at node1, share 0/2; warning slurm-gpus-bound",
                 ),
                 (
                     "CUDA_VISIBLE_DEVICES=0,1 SLURMD_TRES_BIND=gpu:mask_gpu:3,12",
-                    "2 of 8 at node1, seat 1/2; warning slurm-gpus-bound",
+                    "2 of 8 at node1, share 1/2; warning slurm-gpus-bound",
                 ),
             ],
         );
@@ -246,13 +246,13 @@ mod tests {
         assert_parts(
             &third_task(),
             &[
-                ("nodes=2 each=4", "2 of 8 at node1, seat 2/4, PerNode(1); warning slurm-double-fan-out"),
-                ("each=3", "2 of 8 at node1, seat 2/4; error slurm-too-many-workers"),
+                ("nodes=2 each=4", "2 of 8 at node1, share 2/4, PerNode(1); warning slurm-double-fan-out"),
+                ("each=3", "2 of 8 at node1, share 2/4; error slurm-too-many-workers"),
                 (
                     "each=3 allow=slurm-too-many-workers",
-                    "2 of 8 at node1, seat 2/4, PerNode(3); error slurm-too-many-workers",
+                    "2 of 8 at node1, share 2/4, PerNode(3); error slurm-too-many-workers",
                 ),
-                ("each=3 fit", "2 of 8 at node1, seat 2/4; note slurm-fitted"),
+                ("each=3 fit", "2 of 8 at node1, share 2/4; note slurm-fitted"),
                 ("standalone each=4", "alone, PerNode(4); error slurm-too-many-workers"),
                 ("standalone each=1", "alone, PerNode(1); note slurm-allocation-unused"),
                 ("standalone CUDA_VISIBLE_DEVICES=2", "alone; note slurm-allocation-unused"),

@@ -3,10 +3,11 @@
 use std::path::Path;
 
 use crate::accelerate::{self, Config, Given};
-use crate::environment::Environment;
 use crate::facts::slurm::lists;
+use crate::model::environment::Environment;
+use crate::model::mask;
 use crate::text::join;
-use crate::{cluster, diagnose, mask, report};
+use crate::{cluster, diagnose, report};
 
 type Parser = fn(&[u8]);
 

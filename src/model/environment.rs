@@ -4,7 +4,10 @@ use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::fmt;
 
-use crate::source::{Source, Sourced};
+use crate::model::source::{Source, Sourced};
+
+/// The secret that the launchers of one job share.
+pub const TOKEN_VARIABLE: &str = "GPULAUNCH_TOKEN";
 
 /// Users' tokens live here, so it cannot be serialised and its `Debug` shows nothing.
 #[derive(Clone, Default)]

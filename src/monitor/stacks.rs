@@ -3,64 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use serde::{Deserialize, Serialize};
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct RankStack {
-    pub rank: u32,
-    pub sight: Sight,
-}
-
-/// What we saw of a rank.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Sight {
-    Stacks(Threads),
-    /// Alive, but the guard's thread did not get to run.
-    NoAnswer,
-    /// By a signal or a debugger.
-    Stopped,
-    /// In uninterruptible sleep.
-    InKernel,
-    /// Alive, but its guard has hung up.
-    Leaving,
-    Exited,
-    Unguarded,
-    /// Its launcher, on another node, did not answer.
-    Unheard,
-}
-
-/// Frames run from the innermost outwards.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Threads {
-    pub main: Vec<Frame>,
-    pub threads: Vec<Thread>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Thread {
-    pub name: String,
-    pub frames: Vec<Frame>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Frame {
-    pub file: String,
-    pub line: u32,
-    pub function: String,
-    /// The user's code, as against Python's or an installed package's.
-    pub own: bool,
-}
-
-impl Frame {
-    /// Reads `  File "train.py", line 88 in step`.
-    pub fn from_faulthandler(line: &str) -> Option<Self> {
-        let (file, rest) = line.trim().strip_prefix("File \"")?.rsplit_once("\", line ")?;
-        let (number, function) = rest.split_once(" in ")?;
-        let own = !["<frozen ", "/lib/python", "/lib64/python"].iter().any(|mark| file.contains(mark));
-        Some(Self { file: file.into(), line: number.parse().ok()?, function: function.into(), own })
-    }
-}
+use crate::model::stacks::{Frame, RankStack, RankState, Thread};
 
 /// What a thread is doing, at the grain at which two ranks count as doing the same.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -103,7 +46,7 @@ impl Activity {
 pub struct Group {
     pub ranks: Vec<u32>,
     /// That of the lowest rank.
-    pub sight: Sight,
+    pub state: RankState,
     /// Other threads that run the user's code: its innermost frame and their name, to the ranks.
     pub threads: BTreeMap<(Frame, String), Vec<u32>>,
     pub is_odd: bool,
@@ -111,11 +54,11 @@ pub struct Group {
 
 impl Group {
     fn waits_for_others(&self) -> bool {
-        matches!(&self.sight, Sight::Stacks(stacks) if matches!(Activity::of(&stacks.main), Activity::Collective(_)))
+        matches!(&self.state, RankState::Stacks(stacks) if matches!(Activity::of(&stacks.main), Activity::Collective(_)))
     }
 }
 
-impl Sight {
+impl RankState {
     /// Polling loops move about inside a library, so only the user's frames have to match.
     fn is_like(&self, other: &Self) -> bool {
         fn place(frames: &[Frame]) -> (Activity, Vec<&Frame>) {
@@ -139,15 +82,15 @@ impl Stacks {
     pub fn group(mut ranks: Vec<RankStack>) -> Self {
         ranks.sort_by_key(|stack| stack.rank);
         let mut groups: Vec<Group> = Vec::new();
-        for RankStack { rank, sight } in ranks {
-            let index = groups.iter().position(|group| group.sight.is_like(&sight)).unwrap_or_else(|| {
+        for RankStack { rank, state } in ranks {
+            let index = groups.iter().position(|group| group.state.is_like(&state)).unwrap_or_else(|| {
                 let threads = BTreeMap::new();
-                groups.push(Group { ranks: Vec::new(), sight: sight.clone(), threads, is_odd: false });
+                groups.push(Group { ranks: Vec::new(), state: state.clone(), threads, is_odd: false });
                 groups.len() - 1
             });
             let group = &mut groups[index];
             group.ranks.push(rank);
-            let Sight::Stacks(stacks) = sight else { continue };
+            let RankState::Stacks(stacks) = state else { continue };
             for Thread { name, frames } in stacks.threads {
                 if let Some(frame) = frames.into_iter().find(|frame| frame.own) {
                     group.threads.entry((frame, name)).or_default().push(rank);
@@ -162,7 +105,7 @@ impl Stacks {
 
     /// Whether every rank's main thread is where it was.
     pub fn is_like(&self, other: &Self) -> bool {
-        let is_alike = |(a, b): (&Group, &Group)| a.ranks == b.ranks && a.sight.is_like(&b.sight);
+        let is_alike = |(a, b): (&Group, &Group)| a.ranks == b.ranks && a.state.is_like(&b.state);
         self.groups.len() == other.groups.len() && self.groups.iter().zip(&other.groups).all(is_alike)
     }
 }
@@ -170,7 +113,7 @@ impl Stacks {
 /// Where most ranks agree, the rest are odd. Else a rank that waits in a collective is waiting for
 /// those that do not. `groups` has the largest first.
 fn mark_odd(groups: &mut [Group]) {
-    let mut seen: Vec<_> = groups.iter_mut().filter(|group| group.sight != Sight::Unguarded).collect();
+    let mut seen: Vec<_> = groups.iter_mut().filter(|group| group.state != RankState::Unguarded).collect();
     let total: usize = seen.iter().map(|group| group.ranks.len()).sum();
     let has_majority = seen.first().is_some_and(|largest| 2 * largest.ranks.len() > total);
     let is_awaited = seen.iter().any(|group| group.waits_for_others());
@@ -182,6 +125,7 @@ fn mark_odd(groups: &mut [Group]) {
 #[cfg(test)]
 pub mod tests {
     use super::*;
+    use crate::model::stacks::Threads;
 
     pub const ALL_REDUCE: &str = "/v/site-packages/torch/distributed/distributed_c10d.py:2935:all_reduce \
         /v/site-packages/torch/distributed/c10d_logger.py:81:wrapper train.py:88:step train.py:120:<module>";
@@ -199,29 +143,29 @@ pub mod tests {
         words.split_whitespace().map(frame).collect()
     }
 
-    pub fn at(words: &str) -> Sight {
-        Sight::Stacks(Threads { main: frames(words), threads: Vec::new() })
+    pub fn at(words: &str) -> RankState {
+        RankState::Stacks(Threads { main: frames(words), threads: Vec::new() })
     }
 
-    pub fn job(sights: impl IntoIterator<Item = Sight>) -> Stacks {
-        Stacks::group((0..).zip(sights).map(|(rank, sight)| RankStack { rank, sight }).collect())
+    pub fn job(states: impl IntoIterator<Item = RankState>) -> Stacks {
+        Stacks::group((0..).zip(states).map(|(rank, state)| RankStack { rank, state }).collect())
     }
 
     #[test]
     fn the_odd_ones_are_found() {
-        let cases: [(Vec<Sight>, &[u32]); 8] = [
+        let cases: [(Vec<RankState>, &[u32]); 8] = [
             (vec![at(ALL_REDUCE), at(LOADING), at(ALL_REDUCE)], &[1]),
             (vec![at(BARRIER), at(ALL_REDUCE), at(ALL_REDUCE)], &[0]),
             (vec![at(LOADING), at(ALL_REDUCE)], &[0]),
-            (vec![at(ALL_REDUCE), Sight::Exited, Sight::NoAnswer], &[1, 2]),
+            (vec![at(ALL_REDUCE), RankState::Exited, RankState::NoAnswer], &[1, 2]),
             (vec![at(ALL_REDUCE), at(ALL_REDUCE)], &[]),
             (vec![at(ALL_REDUCE), at(BARRIER)], &[]),
             (vec![at(LOADING), at("train.py:3:<module>")], &[]),
-            (vec![at(LOADING), Sight::Unguarded, Sight::Unguarded], &[]),
+            (vec![at(LOADING), RankState::Unguarded, RankState::Unguarded], &[]),
         ];
-        for (sights, expected) in cases {
-            let odd = job(sights.clone()).groups.into_iter().filter(|group| group.is_odd);
-            assert_eq!(odd.flat_map(|group| group.ranks).collect::<Vec<_>>(), expected, "{sights:?}");
+        for (states, expected) in cases {
+            let odd = job(states.clone()).groups.into_iter().filter(|group| group.is_odd);
+            assert_eq!(odd.flat_map(|group| group.ranks).collect::<Vec<_>>(), expected, "{states:?}");
         }
     }
 

@@ -1,12 +1,12 @@
 //! The part of the only launcher in an allocation: in a batch script or an interactive shell.
 
 use super::nodes::{self, Asked};
-use super::{Dispatch, Part, Role, flags};
+use super::{Assignment, Dispatch, Role, flags};
 use crate::facts::slurm::{Place, Slurm, same_host};
-use crate::finding::{Finding, codes};
-use crate::mask;
+use crate::model::finding::{Finding, codes};
+use crate::model::mask;
+use crate::model::source::Source;
 use crate::request::{Persona, Request};
-use crate::source::Source;
 use crate::text::{count, join};
 
 codes! {
@@ -30,7 +30,7 @@ codes! {
     LOCAL_PIPE = "slurm-local-pipe", Cluster, Job;
 }
 
-pub fn part(request: &Request, slurm: &Slurm, host_name: &str) -> Part {
+pub fn part(request: &Request, slurm: &Slurm, host_name: &str) -> Assignment {
     let given = u32::try_from(slurm.hosts.len()).unwrap_or(u32::MAX);
     let job = format!("SLURM job {}", slurm.job_id);
     let on = |nodes| placed(request, slurm, host_name, nodes);
@@ -47,7 +47,7 @@ pub fn part(request: &Request, slurm: &Slurm, host_name: &str) -> Part {
 }
 
 /// Our part in a job on the first `nodes` nodes.
-fn placed(request: &Request, slurm: &Slurm, host_name: &str, nodes: u32) -> Part {
+fn placed(request: &Request, slurm: &Slurm, host_name: &str, nodes: u32) -> Assignment {
     let hosts = &slurm.hosts[..nodes as usize];
     let is_here = match slurm.place {
         // Even on the job's own node, only a step is told which GPUs are the job's.
@@ -55,7 +55,7 @@ fn placed(request: &Request, slurm: &Slurm, host_name: &str, nodes: u32) -> Part
         _ => true,
     };
     if nodes == 1 && is_here {
-        return Part::alone(request);
+        return Assignment::alone(request);
     }
     let reason = match request.persona {
         _ if request.rendezvous.no_srun => "`--no-srun` was given",
@@ -64,13 +64,13 @@ fn placed(request: &Request, slurm: &Slurm, host_name: &str, nodes: u32) -> Part
         Persona::Gpulaunch => {
             let overlap = slurm.place == Place::Terminal;
             let dispatch = Dispatch { hosts: hosts.to_vec(), overlap };
-            let part = Part::new(Role::Dispatcher(dispatch), nodes, request);
+            let part = Assignment::new(Role::Dispatcher(dispatch), nodes, request);
             return part.with(local_pipe(request)).with(mask_reset(request, slurm));
         }
     };
     let part = flags::part(request);
     let hint = format!("put {} in front of the command", nodes::srun_a_node(hosts.len()));
-    let finding = if part.role == Role::Alone {
+    let finding = if part.role == Role::SingleNode {
         let message =
             format!("the job runs on {host_name} alone, not on SLURM's {}: {reason}", count(nodes, "node"));
         nodes::UNUSED.note(message, hint)

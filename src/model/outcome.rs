@@ -6,7 +6,7 @@ use std::time::SystemTime;
 use nix::sys::signal::Signal;
 use serde::{Deserialize, Serialize};
 
-use crate::exit;
+use crate::model::exit;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Outcome {

@@ -3,10 +3,10 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
-use super::{Meeting, Part, Role};
-use crate::finding::{Finding, Severity, codes};
+use super::{Assignment, PlacerProperties, RendezvousPlan, Role};
+use crate::model::finding::{Finding, Severity, codes};
+use crate::model::source::{Source, Sourced};
 use crate::request::{Backend, NodeRange, Request};
-use crate::source::{Source, Sourced};
 use crate::text::count;
 
 codes! {
@@ -39,10 +39,10 @@ const C10D_JOIN_TIMEOUT: Duration = Duration::from_secs(600);
 const LAST_CALL_TIMEOUT: Duration = Duration::from_secs(30);
 const RUN_ID: &str = "none";
 
-pub fn part(request: &Request) -> Part {
+pub fn part(request: &Request) -> Assignment {
     let (shape, rendezvous) = (&request.shape, &request.rendezvous);
     if shape.unranked.is_some() {
-        return Part::alone(request);
+        return Assignment::alone(request);
     }
     let nodes = shape.nodes.clone().unwrap_or(Source::Default.gave(NodeRange { min: 1, max: 1 }));
     let NodeRange { min, max } = nodes.value;
@@ -55,13 +55,14 @@ pub fn part(request: &Request) -> Part {
     if let Some((source, effect)) = apart {
         let message = format!("{} asks for {min} nodes, but {source} {effect}", nodes.source);
         let hint = "give every node the same `--rdzv-endpoint HOST:PORT` in its place";
-        return Part::alone(request).with((min > 1).then(|| CANNOT_MEET.error(message, hint).about(source)));
+        return Assignment::alone(request)
+            .with((min > 1).then(|| CANNOT_MEET.error(message, hint).about(source)));
     }
     if let Some(finding) = rank_out_of_range(request, &nodes) {
-        return Part::alone(request).with(finding);
+        return Assignment::alone(request).with(finding);
     }
     if max == 1 {
-        return Part::alone(request);
+        return Assignment::alone(request);
     }
     let no_address = rendezvous.host.is_none().then(|| {
         // A config is linted without the address that its launch will add.
@@ -79,11 +80,11 @@ pub fn part(request: &Request) -> Part {
         FIXED_SIZE.note(message, "").about(&nodes.source)
     });
     let meeting = meeting(request, nodes.value);
-    Part::new(Role::Member(Box::new(meeting)), max, request).with(no_address).with(fixed_size)
+    Assignment::new(Role::MultiNode(Box::new(meeting)), max, request).with(no_address).with(fixed_size)
 }
 
 /// The meeting as the options alone describe it.
-pub fn meeting(request: &Request, nodes: NodeRange) -> Meeting {
+pub fn meeting(request: &Request, nodes: NodeRange) -> RendezvousPlan {
     let rendezvous = &request.rendezvous;
     let is_static = rendezvous.backend == Backend::Static;
     let (port, join_timeout) =
@@ -91,7 +92,7 @@ pub fn meeting(request: &Request, nodes: NodeRange) -> Meeting {
     let run_id = rendezvous.run_id.clone().unwrap_or_else(|| RUN_ID.to_owned());
     let default_rank = (nodes.min == nodes.max).then(|| Source::Default.gave(0));
     let rank = request.shape.node_rank.clone().or(default_rank).filter(|_| is_static);
-    Meeting {
+    RendezvousPlan {
         host: rendezvous.host.clone().unwrap_or_else(|| Source::Default.gave("127.0.0.1".to_owned())),
         port: rendezvous.port.clone().unwrap_or(Source::Default.gave(port)),
         spare_ports: Vec::new(),
@@ -100,9 +101,9 @@ pub fn meeting(request: &Request, nodes: NodeRange) -> Meeting {
         run_id,
         min_launchers: nodes.min,
         max_launchers: nodes.max,
-        is_host: rank.as_ref().map(|rank| rank.value == 0).or(rendezvous.is_host),
+        is_coordinator: rank.as_ref().map(|rank| rank.value == 0).or(rendezvous.is_coordinator),
         rank,
-        under_srun: false,
+        placer: PlacerProperties::FLAGS,
         expected_hosts: Vec::new(),
         advertised_addr: rendezvous.local_addr.clone(),
         join_timeout: rendezvous.join_timeout.unwrap_or(join_timeout),

@@ -1,9 +1,9 @@
 //! A launch and its part, each in a few words, so that tests are tables.
 
-use super::{Meeting, Part, Role, Seat, decide};
+use super::{Assignment, GpuShare, RendezvousPlan, Role, decide};
 use crate::facts::slurm::{Slurm, samples};
+use crate::model::source::Source;
 use crate::request::{Backend, ConfigFile, NodeRange, Persona, Request, Workers};
-use crate::source::Source;
 
 pub struct Job {
     pub request: Request,
@@ -15,7 +15,7 @@ impl Job {
     /// or `default.` in front, entries of a named or the default config.
     pub fn new(shape: &str, words: &str) -> Self {
         let mut request = Request { environment: samples::environment(shape, words), ..Request::default() };
-        request.shape.mask = request.environment.sourced(crate::mask::VARIABLE);
+        request.shape.mask = request.environment.sourced(crate::model::mask::VARIABLE);
         for word in words.split_whitespace().filter(|word| word.starts_with(char::is_lowercase)) {
             let (key, value) = word.split_once('=').unwrap_or((word, ""));
             let (key, source) = match key.split_once('.') {
@@ -30,12 +30,12 @@ impl Job {
         Self { slurm: samples::facts(&request.environment), request }
     }
 
-    pub fn part(&self) -> Part {
+    pub fn part(&self) -> Assignment {
         decide(&self.request, self.slurm.as_ref(), "node1.example")
     }
 
-    pub fn meeting(&self) -> Meeting {
-        let Role::Member(meeting) = self.part().role else { panic!("no meeting") };
+    pub fn meeting(&self) -> RendezvousPlan {
+        let Role::MultiNode(meeting) = self.part().role else { panic!("no meeting") };
         *meeting
     }
 }
@@ -61,24 +61,27 @@ fn set(request: &mut Request, key: &str, value: &str, source: Source) {
         "standalone" => rendezvous.standalone = Some(source),
         "no-srun" => rendezvous.no_srun = true,
         "torchrun" => request.persona = Persona::Torchrun,
-        "allow" => request.preflight.allow.extend([value.to_owned()]),
+        "allow" => request.preflight.policy.allow.extend([value.to_owned()]),
         _ => panic!("unknown word {key}"),
     }
 }
 
-fn describe(part: &Part) -> String {
+fn describe(part: &Assignment) -> String {
     let mut text = match &part.role {
-        Role::Alone => "alone".to_owned(),
-        Role::Spare => "spare".to_owned(),
+        Role::SingleNode => "alone".to_owned(),
+        Role::Idle => "spare".to_owned(),
         Role::Dispatcher(dispatch) => format!("srun on {}", dispatch.hosts.join(",")),
-        Role::Member(meeting) => {
+        Role::MultiNode(meeting) => {
             let rank = meeting.rank.as_ref().map_or("any".to_owned(), |rank| rank.value.to_string());
             let chosen = meeting.port.source == Source::Slurm;
             let port = if chosen { String::new() } else { format!(":{}", meeting.port.value) };
             format!("{rank} of {} at {}{port}", meeting.max_launchers, meeting.host.value)
         }
     };
-    text.extend((part.seat != Seat::ONLY).then(|| format!(", seat {}/{}", part.seat.index, part.seat.of)));
+    text.extend(
+        (part.gpu_share != GpuShare::ONLY)
+            .then(|| format!(", share {}/{}", part.gpu_share.index, part.gpu_share.of)),
+    );
     text.extend(part.workers.as_ref().map(|workers| format!(", {:?}", workers.value)));
     text.extend(
         part.findings.iter().map(|found| format!("; {:?} {}", found.severity, found.code).to_lowercase()),

@@ -4,11 +4,11 @@ use std::iter;
 
 use super::nodes::{self, Asked};
 use super::share::{self, Crew};
-use super::{Meeting, Part, Role, flags};
+use super::{Assignment, PlacerProperties, RendezvousPlan, Role, flags};
 use crate::facts::slurm::{Slurm, Step, same_host};
-use crate::finding::{Finding, codes};
+use crate::model::finding::{Finding, codes};
+use crate::model::source::{Source, Sourced};
 use crate::request::{Backend, NodeRange, Request, Workers};
-use crate::source::{Source, Sourced};
 use crate::text::count;
 
 codes! {
@@ -28,13 +28,13 @@ const FIRST_PORT: u16 = 20011;
 const PORTS: u16 = 9371;
 const SPARE_PORTS: usize = 3;
 
-pub fn part(request: &Request, slurm: &Slurm, step: &Step) -> Part {
+pub fn part(request: &Request, slurm: &Slurm, step: &Step) -> Assignment {
     let given = u32::try_from(step.hosts.len()).unwrap_or(u32::MAX);
     let tasks: u32 = step.tasks.iter().sum();
     let name = format!("SLURM step {}.{}", slurm.job_id, step.id);
     let least = request.shape.nodes.as_ref().map_or(1, |nodes| nodes.value.min);
-    let on = |nodes| joined(Part::alone(request), request, slurm, step, nodes);
-    let fitted = || joined(Part::alone(request).fitted(), request, slurm, step, given);
+    let on = |nodes| joined(Assignment::alone(request), request, slurm, step, nodes);
+    let fitted = || joined(Assignment::alone(request).fitted(), request, slurm, step, given);
 
     // On one node a config's `num_machines: 1` only agrees with SLURM.
     let single = nodes::single(request).filter(|by| !matches!(by, Source::File { .. }));
@@ -65,20 +65,20 @@ pub fn part(request: &Request, slurm: &Slurm, step: &Step) -> Part {
 }
 
 /// Every task runs a job of its own, as it would under the peers.
-fn separate(request: &Request, slurm: &Slurm, step: &Step, by: &Source) -> Part {
+fn separate(request: &Request, slurm: &Slurm, step: &Step, by: &Source) -> Assignment {
     let tasks: u32 = step.tasks.iter().sum();
     if tasks == 1 {
-        return Part::alone(request);
+        return Assignment::alone(request);
     }
     if let Some(error) = share::crowded_jobs(request, slurm, step, by) {
-        return Part::alone(request).with(error);
+        return Assignment::alone(request).with(error);
     }
     let message = format!("the {tasks} tasks of `srun` run separate jobs, because of {by}");
-    Part::alone(request).with(nodes::unused(request, by, message))
+    Assignment::alone(request).with(nodes::unused(request, by, message))
 }
 
 /// The tasks on the first `nodes` nodes form one job.
-fn joined(part: Part, request: &Request, slurm: &Slurm, step: &Step, nodes: u32) -> Part {
+fn joined(part: Assignment, request: &Request, slurm: &Slurm, step: &Step, nodes: u32) -> Assignment {
     let hosts = iter::zip(&step.hosts, &step.tasks).take(nodes as usize);
     let mut hosts: Vec<_> =
         hosts.flat_map(|(host, &tasks)| iter::repeat_n(host.clone(), tasks as usize)).collect();
@@ -103,7 +103,7 @@ fn joined(part: Part, request: &Request, slurm: &Slurm, step: &Step, nodes: u32)
     let is_whole_step = launchers == step.tasks.iter().sum::<u32>();
     let place = if is_whole_step { step.task } else { first_here + step.local_task };
     if place >= launchers {
-        return Part { role: Role::Spare, ..part };
+        return Assignment { role: Role::Idle, ..part };
     }
     let crew = Crew { launchers, place, here: step.tasks_here().min(launchers - first_here) };
     let part = share::divide(part, request, slurm, step, crew);
@@ -115,7 +115,7 @@ fn joined(part: Part, request: &Request, slurm: &Slurm, step: &Step, nodes: u32)
     let given_port = request.rendezvous.port.clone().filter(|port| port.value != 0);
     let [port, spare_ports @ ..] = ports(slurm, step);
     let options = flags::meeting(request, NodeRange { min: launchers, max: launchers });
-    let meeting = Meeting {
+    let meeting = RendezvousPlan {
         host,
         store_takes_port: options.store_takes_port && given_port.is_some(),
         spare_ports: if given_port.is_some() { Vec::new() } else { spare_ports.to_vec() },
@@ -124,11 +124,11 @@ fn joined(part: Part, request: &Request, slurm: &Slurm, step: &Step, nodes: u32)
         run_id: request.rendezvous.run_id.clone().unwrap_or_else(|| slurm.job_id.clone()),
         rank: Some(Source::Slurm.gave(place)),
         expected_hosts: if step.in_blocks || !is_whole_step { hosts } else { Vec::new() },
-        under_srun: true,
-        is_host: Some(place == 0),
+        placer: PlacerProperties::SRUN,
+        is_coordinator: Some(place == 0),
         ..options
     };
-    let part = Part { role: Role::Member(Box::new(meeting)), nodes, ..part };
+    let part = Assignment { role: Role::MultiNode(Box::new(meeting)), nodes, ..part };
     part.with(address_replaced).with(rank_replaced(request, step))
 }
 

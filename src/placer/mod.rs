@@ -14,9 +14,9 @@ use std::time::Duration;
 pub use self::flags::is_loopback;
 pub use self::grant::Grant;
 use crate::facts::slurm::{Place, Slurm};
-use crate::finding::{Finding, codes};
+use crate::model::finding::{Finding, codes};
+use crate::model::source::Sourced;
 use crate::request::{Request, Workers};
-use crate::source::Sourced;
 
 codes! {
     /// One of SLURM's variables is missing or malformed, so the job's nodes and tasks are not known.
@@ -27,14 +27,14 @@ codes! {
 
 /// What this launcher does, decided before any GPU is looked at.
 #[derive(Clone, Debug)]
-pub struct Part {
+pub struct Assignment {
     pub role: Role,
     /// The most nodes that the job can have.
     pub nodes: u32,
     /// To be planned in place of the request's count. `PerNode` is what this launcher starts, `Total`
-    /// has yet to be divided by `nodes`, and one worker a GPU means a GPU of this launcher's [`Seat`].
+    /// has yet to be divided by `nodes`, and one worker a GPU means a GPU of this launcher's [`GpuShare`].
     pub workers: Option<Sourced<Workers>>,
-    pub seat: Seat,
+    pub gpu_share: GpuShare,
     /// The GPUs that SLURM gave this launcher, where it says.
     pub grant: Option<Grant>,
     pub findings: Vec<Finding>,
@@ -45,16 +45,16 @@ pub struct Part {
 /// A launcher's share is `visible / of` GPUs. With `n` workers, their `LOCAL_RANK`s (and GPUs) are
 /// `index * n..(index + 1) * n`, and `LOCAL_WORLD_SIZE` is `of * n`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Seat {
+pub struct GpuShare {
     pub index: u32,
     pub of: u32,
 }
 
-impl Seat {
+impl GpuShare {
     pub const ONLY: Self = Self { index: 0, of: 1 };
 }
 
-pub fn decide(request: &Request, slurm: Option<&Slurm>, host_name: &str) -> Part {
+pub fn decide(request: &Request, slurm: Option<&Slurm>, host_name: &str) -> Assignment {
     let Some(slurm) = slurm else { return flags::part(request) };
     let part = match (&slurm.unreadable, &slurm.place) {
         (Some(problem), _) => flags::part(request).with(UNREADABLE.error(
@@ -64,18 +64,18 @@ pub fn decide(request: &Request, slurm: Option<&Slurm>, host_name: &str) -> Part
         (None, Place::Task(step)) => step::part(request, slurm, step),
         (None, _) => allocation::part(request, slurm, host_name),
     };
-    let starts_workers = matches!(part.role, Role::Alone | Role::Member(_));
-    Part { grant: Grant::of(request, slurm).filter(|_| starts_workers), ..part }
+    let starts_workers = matches!(part.role, Role::SingleNode | Role::MultiNode(_));
+    Assignment { grant: Grant::of(request, slurm).filter(|_| starts_workers), ..part }
 }
 
-impl Part {
+impl Assignment {
     fn new(role: Role, nodes: u32, request: &Request) -> Self {
         let workers = request.shape.workers.clone();
-        Self { role, nodes, workers, seat: Seat::ONLY, grant: None, findings: Vec::new() }
+        Self { role, nodes, workers, gpu_share: GpuShare::ONLY, grant: None, findings: Vec::new() }
     }
 
     fn alone(request: &Request) -> Self {
-        Self::new(Role::Alone, 1, request)
+        Self::new(Role::SingleNode, 1, request)
     }
 
     fn with(mut self, finding: impl Into<Option<Finding>>) -> Self {
@@ -87,18 +87,18 @@ impl Part {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Role {
     /// The whole job runs under this launcher.
-    Alone,
+    SingleNode,
     /// One of several launchers, which meet before any starts a worker.
-    Member(Box<Meeting>),
+    MultiNode(Box<RendezvousPlan>),
     /// Starts no worker itself, but one launcher a node through `srun`.
     Dispatcher(Dispatch),
     /// A task of `srun` that the job, as asked for, leaves out. It has nothing to do.
-    Spare,
+    Idle,
 }
 
 /// Where launchers meet, and whom they wait for.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Meeting {
+pub struct RendezvousPlan {
     pub host: Sourced<String>,
     pub port: Sourced<u16>,
     /// Where to meet when `port` is taken, in order. Only a port that we chose has any.
@@ -114,16 +114,45 @@ pub struct Meeting {
     pub max_launchers: u32,
     /// This launcher's place among them, where flags or SLURM give one.
     pub rank: Option<Sourced<u32>>,
-    /// `srun` started the launchers: their output is merged, and one that dies is not started again.
-    pub under_srun: bool,
+    pub placer: PlacerProperties,
     /// Who is expected, by place, where the scheduler says. Else empty.
     pub expected_hosts: Vec<String>,
     /// Whether this launcher hosts the meeting, where that is not left to the address.
-    pub is_host: Option<bool>,
+    pub is_coordinator: Option<bool>,
     /// `--local-addr`
     pub advertised_addr: Option<String>,
     pub join_timeout: Duration,
     pub last_call_timeout: Duration,
+}
+
+/// How a placer runs the launchers of one job. The rest of the program asks for one of these
+/// properties, and never for the placer's name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PlacerProperties {
+    /// The output of all launchers goes to one place, so only one prints what concerns the whole job.
+    pub merges_output: bool,
+    /// One command starts all launchers, so they can wait for each other even in `check`.
+    pub starts_all_launchers: bool,
+    /// A launcher that has exited can be started again, so the others wait for it.
+    pub launchers_can_return: bool,
+    /// A launcher is a task, and the tasks on one host form one node. Otherwise a launcher is a node.
+    pub launchers_are_tasks: bool,
+}
+
+impl PlacerProperties {
+    /// A person, a script or Kubernetes starts each launcher, and its flags give its place.
+    pub const FLAGS: Self = Self {
+        merges_output: false,
+        starts_all_launchers: false,
+        launchers_can_return: true,
+        launchers_are_tasks: false,
+    };
+    pub const SRUN: Self = Self {
+        merges_output: true,
+        starts_all_launchers: true,
+        launchers_can_return: false,
+        launchers_are_tasks: true,
+    };
 }
 
 /// The step to ask `srun` for.

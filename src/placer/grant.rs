@@ -1,12 +1,12 @@
 //! The GPUs that SLURM gave this launcher, against those that the driver shows.
 
-use super::Part;
+use super::Assignment;
 use crate::facts::gpu::{Driver, Gpus};
 use crate::facts::slurm::{Place, Slurm};
-use crate::finding::{Finding, codes};
-use crate::mask::{self, Entry};
+use crate::model::finding::{Finding, codes};
+use crate::model::mask::{self, Entry};
+use crate::model::source::{Source, Sourced};
 use crate::request::Request;
-use crate::source::{Source, Sourced};
 use crate::text::join;
 
 codes! {
@@ -81,7 +81,7 @@ impl Grant {
     }
 }
 
-impl Part {
+impl Assignment {
     /// Where SLURM's mask does not lead to just the granted GPUs, puts one that does into `request`,
     /// and what the driver shows under it into `gpus`.
     pub fn renumber(&self, request: &mut Request, gpus: &mut Gpus) -> Option<Finding> {
@@ -139,7 +139,7 @@ mod tests {
     use super::*;
     use crate::facts::gpu::Device;
     use crate::facts::slurm::samples::BATCH;
-    use crate::finding::Severity;
+    use crate::model::finding::Severity;
 
     fn showing(count: u32) -> Driver {
         Driver::Ready { devices: vec![Device::default(); count as usize] }

@@ -1,0 +1,12 @@
+//! The plain data that several parts share.
+
+pub mod attempt;
+pub mod environment;
+pub mod exit;
+pub mod failure;
+pub mod finding;
+pub mod mask;
+pub mod node;
+pub mod outcome;
+pub mod source;
+pub mod stacks;

@@ -1,0 +1,49 @@
+//! What the launchers of a job tell each other before an attempt.
+
+use serde::{Deserialize, Serialize};
+
+use super::finding::Finding;
+use super::source::Sourced;
+
+/// What one launcher reports at the rendezvous.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NodeInfo {
+    pub host: String,
+    /// Its number among the launchers, if flags or SLURM give one.
+    pub rank: Option<Sourced<u32>>,
+    /// What pre-flight found, after `--allow` and `--strict`.
+    pub findings: Vec<Finding>,
+    pub workers: u32,
+    /// The GPUs that its workers will use.
+    pub gpus: Vec<GpuInfo>,
+    pub driver: Option<String>,
+    pub torch: Option<String>,
+    /// Where the others find torch's store, if rank 0 runs here.
+    pub advertised_addr: Option<String>,
+    pub store_port: Option<u16>,
+}
+
+impl NodeInfo {
+    /// Its findings, each marked with this node's name.
+    pub fn placed_findings(&self) -> impl Iterator<Item = Finding> {
+        self.findings.iter().map(|finding| Finding { node: Some(self.host.clone()), ..finding.clone() })
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct GpuInfo {
+    pub uuid: String,
+    pub model: String,
+}
+
+/// What a rendezvous found. The coordinator's launcher gets all of it, and the others get their part.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RendezvousSummary {
+    pub findings: Vec<Finding>,
+    /// The launchers that joined, in the order of their ranks and without their findings.
+    pub nodes: Vec<NodeInfo>,
+    /// Whether `--smoke` can try an all-reduce.
+    pub all_have_torch: bool,
+    /// False if another launcher prints the same text to the same place.
+    pub prints: bool,
+}

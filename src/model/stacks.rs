@@ -1,0 +1,72 @@
+//! The Python stacks of the ranks.
+
+use serde::{Deserialize, Serialize};
+
+/// Why stacks are collected.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum StackReason {
+    /// No rank has written for `--hang-timeout`.
+    Silence,
+    /// Ctrl-\ at our terminal.
+    Requested,
+    /// A SIGQUIT from elsewhere, which ends the job.
+    Quit,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RankStack {
+    pub rank: u32,
+    pub state: RankState,
+}
+
+/// What we saw of a rank.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum RankState {
+    Stacks(Threads),
+    /// Alive, but the guard's thread did not get to run.
+    NoAnswer,
+    /// By a signal or a debugger.
+    Stopped,
+    /// In uninterruptible sleep.
+    InKernel,
+    /// Alive, but its guard has hung up.
+    Leaving,
+    Exited,
+    Unguarded,
+    /// Its launcher, on another node, did not answer.
+    Unheard,
+}
+
+/// Frames run from the innermost outwards.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Threads {
+    pub main: Vec<Frame>,
+    pub threads: Vec<Thread>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Thread {
+    pub name: String,
+    pub frames: Vec<Frame>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Frame {
+    pub file: String,
+    pub line: u32,
+    pub function: String,
+    /// The user's code, as against Python's or an installed package's.
+    pub own: bool,
+}
+
+impl Frame {
+    /// Reads `  File "train.py", line 88 in step`.
+    pub fn from_faulthandler(line: &str) -> Option<Self> {
+        let (file, rest) = line.trim().strip_prefix("File \"")?.rsplit_once("\", line ")?;
+        let (number, function) = rest.split_once(" in ")?;
+        let own = !["<frozen ", "/lib/python", "/lib64/python"].iter().any(|mark| file.contains(mark));
+        Some(Self { file: file.into(), line: number.parse().ok()?, function: function.into(), own })
+    }
+}

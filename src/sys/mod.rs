@@ -1,0 +1,6 @@
+//! Small wrappers over the operating system.
+
+pub mod descriptors;
+pub mod file_limit;
+pub mod port;
+pub mod proc;

@@ -1,0 +1,57 @@
+//! What /proc says about a process.
+
+use std::fs::{self, File};
+use std::io::Read;
+
+/// The fields of `/proc/PID/stat` that we use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Stat {
+    /// `R`, `S`, `D`, `T`, `Z` and so on, as `ps` shows it.
+    pub state: char,
+    pub parent: i32,
+    pub has_terminal: bool,
+}
+
+impl Stat {
+    /// One short read, because a large node has thousands of processes.
+    pub fn of(pid: i32) -> Option<Self> {
+        let mut start = [0; 160];
+        let length = File::open(format!("/proc/{pid}/stat")).ok()?.read(&mut start).ok()?;
+        Self::parse(&start[..length])
+    }
+
+    /// Reads `PID (NAME) STATE PARENT GROUP SESSION TERMINAL ...`. The name can contain any bytes.
+    fn parse(stat: &[u8]) -> Option<Self> {
+        let after_name = &stat[memchr::memrchr(b')', stat)? + 1..];
+        let mut fields = str::from_utf8(after_name).ok()?.split_whitespace();
+        Some(Self {
+            state: fields.next()?.chars().next()?,
+            parent: fields.next()?.parse().ok()?,
+            has_terminal: fields.nth(2)? != "0",
+        })
+    }
+}
+
+/// Our id in /proc. It is not our process id if /proc belongs to an outer PID namespace.
+pub fn own_id() -> Option<i32> {
+    fs::read_link("/proc/self").ok()?.to_str()?.parse().ok()
+}
+
+/// Whether /proc belongs to our PID namespace. If not, our process ids mean other processes there.
+pub fn is_our_namespace() -> bool {
+    own_id() == Some(std::process::id().cast_signed())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_fields_are_found_after_any_name() {
+        let sleeping = Stat { state: 'S', parent: 7, has_terminal: false };
+        assert_eq!(Stat::parse(b"12 (python) S 7 12 12 0"), Some(sleeping));
+        assert_eq!(Stat::parse(b"12 (a) R 1 \xff\n) S 7 12 12 0"), Some(sleeping));
+        assert_eq!(Stat::parse(b"12 (sh) S 7 12 12 34816"), Some(Stat { has_terminal: true, ..sleeping }));
+        assert_eq!(Stat::parse(b""), None);
+    }
+}
