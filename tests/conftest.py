@@ -6,9 +6,10 @@ import pytest
 
 pytest.register_assert_rewrite("support")
 
+from support.ports import release_ports  # noqa: E402
 from support.sandbox import Sandbox  # noqa: E402
 
-# Where the real driver is depends on the machine, so tests marked `gpu` keep these.
+# The location of the real driver depends on the machine, so tests marked `gpu` keep these variables.
 DRIVER_VARIABLES = ("LD_LIBRARY_PATH", "PATH", "PYTHONPATH", "VIRTUAL_ENV")
 
 
@@ -24,10 +25,16 @@ def pytest_collection_modifyitems(items):
     unmet, reason = ("no_driver", "there is a driver here") if has_gpu() else ("gpu", "no NVIDIA GPU here")
     for item in items:
         if item.get_closest_marker("gpu"):
-            # One at a time, or each would be warned of the others' processes.
+            # GPU tests run one at a time. Otherwise pre-flight would warn about the other tests' processes.
             item.add_marker(pytest.mark.xdist_group("gpu"))
         if item.get_closest_marker(unmet):
             item.add_marker(pytest.mark.skip(reason=reason))
+
+
+@pytest.fixture(autouse=True)
+def reserved_ports():
+    yield
+    release_ports()
 
 
 @pytest.fixture

@@ -1,10 +1,9 @@
-"""Runs the real binary in a scratch folder with a clean environment, and looks for survivors."""
+"""Runs the real binary in a scratch folder with a clean environment, and finds leftover processes."""
 
 import contextlib
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import textwrap
@@ -15,6 +14,7 @@ from pathlib import Path
 import psutil
 
 from support import BINARY
+from support.ports import free_port as free_port
 
 # Every process that a test starts inherits this variable, however it detaches itself.
 MARK = "SANDBOX_MARK"
@@ -23,15 +23,9 @@ MARK = "SANDBOX_MARK"
 def wait_until(condition, what="the condition", seconds=60):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
-        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        assert time.monotonic() < deadline, f"timed out waiting for {what}"
         time.sleep(0.02)
     return result
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 class Sandbox:
