@@ -5,25 +5,22 @@ import os
 import subprocess
 
 import pytest
+from support.required import missing
 from support.slurm import CLUSTER_TOOL, Cluster
 
 CGROUP_FILES = [f"/sys/fs/cgroup/{controller}/tasks" for controller in ("freezer", "devices")]
 
 
-def cannot_run(reason):
-    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
-
-
 @pytest.fixture(scope="session")
 def clusters(tmp_path_factory):
-    """Gives the folder of a cluster with one kind of process tracking, which it starts on first use."""
+    """Returns the folder of the cluster with a given process tracking. A cluster starts on first use."""
     started = {}
 
     def folder_of(tracking):
         if os.geteuid() != 0:
-            cannot_run("a SLURM cluster needs root")
+            missing("a SLURM cluster needs root")
         if tracking == "cgroup" and not all(os.access(file, os.W_OK) for file in CGROUP_FILES):
-            cannot_run("tracking by cgroup needs the freezer and devices controllers of cgroup v1")
+            missing("tracking by cgroup needs the freezer and devices controllers of cgroup v1")
         if tracking not in started:
             folder = tmp_path_factory.mktemp(tracking)
             settings = {**os.environ, "SLURM_CLUSTER_CGROUP": str(int(tracking == "cgroup"))}

@@ -1,12 +1,20 @@
-"""Python installations made of just the files that gpulaunch reads, around the real interpreter."""
+"""Real Python interpreters, and mock installations with only the files that gpulaunch reads."""
 
 import subprocess
 import sys
 from pathlib import Path
 
+from support import python_versions
+from support.required import missing
+
 REAL = Path(sys.executable).resolve()
 LIB = f"lib/python{sys.version_info.major}.{sys.version_info.minor}"
 SITE = f"{LIB}/site-packages"
+
+
+def python(version):
+    """A real interpreter of this version, such as "3.8"."""
+    return python_versions.find(version) or missing(f"Python {version} is not installed")
 
 
 def make_venv(box, name="venv", system_site=False):
