@@ -58,8 +58,8 @@ pub fn read(text: &str) -> Option<Assertion> {
     let (place, thread) = text.split_once(OPENING)?;
     let assertion = thread[thread.find("Assertion")?..].split(" fail").next()?;
     let file = place.split([' ', '/']).find(|word| word.contains(".cu") || word.contains(".py:"));
-    let squeezed = assertion.replace(' ', "");
-    let meaning = MEANINGS.iter().find(|(words, _)| squeezed.contains(&words.replace(' ', "")));
+    let without_spaces = assertion.replace(' ', "");
+    let meaning = MEANINGS.iter().find(|(words, _)| without_spaces.contains(&words.replace(' ', "")));
     Some(Assertion {
         quote: format!("{} {assertion} failed", file.unwrap_or_default()).trim().to_owned(),
         meaning: meaning.map(|(_, meaning)| *meaning),

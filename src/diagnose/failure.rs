@@ -1,10 +1,10 @@
 //! Builds a [`Failure`] from the incident that is to blame.
 
 use super::assertion;
-use super::incident::{Blame, Incident};
+use super::incident::{Incident, RootCause};
 use super::scan::Scan;
-use super::signatures::{CUDA_IN_FORK, DEVICE_ASSERT, GARBAGE_IN_FORK, Gpu, Signature};
-use crate::model::failure::{Cause, Failure};
+use super::signatures::{CUDA_IN_FORK, DEVICE_ASSERT, ErrorRole, GARBAGE_IN_FORK, GpuRelation, Signature};
+use crate::model::failure::{Cause, Failure, Others};
 
 const MESSAGE_LINES: usize = 4;
 /// A first line this long may have been wrapped.
@@ -30,8 +30,8 @@ impl From<&Signature> for Cause {
 
 impl Failure {
     /// All that the text says. `is_blocking` is set where we know that launch blocking was on.
-    pub(super) fn of(blame: Blame<'_>, scan: &Scan, is_blocking: bool) -> Self {
-        let Blame { incident, explanation, .. } = blame;
+    pub(super) fn of(root_cause: RootCause<'_>, scan: &Scan, is_blocking: bool) -> Self {
+        let RootCause { incident, explanation, .. } = root_cause;
         let mut failure = Self {
             error: error_of(incident),
             frame: incident.frame.clone(),
@@ -66,11 +66,11 @@ impl Failure {
 
     /// Whether the GPU's health could change the verdict.
     pub fn concerns_gpu(&self) -> bool {
-        self.signature().is_some_and(|signature| signature.gpu != Gpu::Unrelated)
+        self.signature().is_some_and(|signature| signature.gpu != GpuRelation::Unrelated)
     }
 
     pub(super) fn is_asynchronous(&self) -> bool {
-        self.signature().is_some_and(|signature| signature.gpu == Gpu::Asynchronous)
+        self.signature().is_some_and(|signature| signature.gpu == GpuRelation::Asynchronous)
     }
 
     pub(super) fn is(&self, signature: &Signature) -> bool {
@@ -101,10 +101,10 @@ impl Failure {
 
     fn note_asynchrony(&mut self, incident: &Incident, is_blocking: bool) {
         let has_footer = CUDA_FOOTERS.iter().any(|footer| incident.text.contains(footer));
-        let says_blocking = has_footer && !incident.text.contains("CUDA_LAUNCH_BLOCKING");
+        let shows_blocking = has_footer && !incident.text.contains("CUDA_LAUNCH_BLOCKING");
         let line = self.frame.as_ref().and_then(|frame| frame.line);
         let line = line.map_or_else(|| "the traceback's line".to_owned(), |line| format!("line {line}"));
-        if is_blocking || says_blocking {
+        if is_blocking || shows_blocking {
             self.notes.push(format!("launch blocking was on, so {line} is the one that failed"));
         } else {
             let is = if self.is(&DEVICE_ASSERT) { "is probably" } else { "may be" };
@@ -131,4 +131,24 @@ fn error_of(incident: &Incident) -> Option<String> {
         }
     };
     Some(crate::text::join([first].into_iter().chain(lines.take_while(belongs)).take(MESSAGE_LINES), "\n"))
+}
+
+impl Others {
+    /// Files `rank` by its `incident`, unless it is filed already.
+    pub(super) fn add(&mut self, rank: u32, incident: &Incident, first_error: &Incident) {
+        if [&self.same_error, &self.other_error, &self.consequence].iter().any(|ranks| ranks.contains(&rank))
+        {
+            return;
+        }
+        let name = |incident: &Incident| incident.headline().split(':').next().map(str::to_owned);
+        let is_same = incident.signature == first_error.signature
+            && incident.status() == first_error.status()
+            && (incident.signature.is_some() || name(incident) == name(first_error));
+        let ranks = match incident.role() {
+            _ if is_same => &mut self.same_error,
+            ErrorRole::Cause | ErrorRole::Symptom => &mut self.other_error,
+            _ => &mut self.consequence,
+        };
+        ranks.push(rank);
+    }
 }

@@ -1,8 +1,9 @@
 //! One thing that went wrong in a log, and which of many is the cause.
 
-use super::scan::{Notice, Writer};
-use super::signatures::{HOST_OOM, Role, Signature, WORKER_FAILED};
-use crate::model::failure::Frame;
+use super::exit_message::ExitMessage;
+use super::signatures::{ErrorRole, HOST_OOM, Signature, WORKER_FAILED};
+use super::writer::WriterId;
+use crate::model::failure::UserFrame;
 use crate::model::outcome::Status;
 
 /// How sure it is that an error ended its process.
@@ -23,17 +24,17 @@ pub enum Fatality {
 
 /// How good a claim an incident has to be the cause. Of equal claims, the earliest wins.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Claim {
-    Fatal,
+pub enum Priority {
+    FatalError,
     /// A rank's own error, which may not have been fatal.
-    Doubtful,
+    PossiblyFatal,
     /// A process ended with no error of its own.
-    Silent,
+    ExitWithoutError,
     Timeout,
-    Evicted,
+    EndedFromOutside,
     Consequence,
     /// Better than nothing.
-    Weak,
+    Fallback,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -42,32 +43,32 @@ pub struct Incident {
     pub line: u64,
     /// Where its error is, which in a traceback is further down.
     pub error_line: u64,
-    pub writer: Writer,
+    pub writer: WriterId,
     pub fatality: Fatality,
     /// The error's lines. Empty for an exit.
     pub text: String,
     pub signature: Option<&'static Signature>,
     /// The line that shows the signature.
     pub evidence: Option<String>,
-    pub frame: Option<Frame>,
+    pub frame: Option<UserFrame>,
     pub in_notebook: bool,
     /// Set where this is the news of an exit, not an error.
-    pub exit: Option<Notice>,
+    pub exit: Option<ExitMessage>,
     /// What was printed last before an exit.
     pub last_lines: Vec<String>,
 }
 
 impl Incident {
-    pub fn of_exit(line: u64, notice: Notice, last_lines: Vec<String>) -> Self {
-        let signature = notice.signal().and_then(Signature::of_signal);
-        let writer = Writer { rank: notice.rank, label: None };
+    pub fn of_exit(line: u64, exit_message: ExitMessage, last_lines: Vec<String>) -> Self {
+        let signature = exit_message.signal().and_then(Signature::of_signal);
+        let writer = WriterId { rank: exit_message.rank, label: None };
         Self {
             line,
             error_line: line,
             writer,
             fatality: Fatality::Likely,
             signature,
-            exit: Some(notice),
+            exit: Some(exit_message),
             last_lines,
             ..Self::default()
         }
@@ -78,8 +79,8 @@ impl Incident {
     }
 
     /// An exception that we do not know is the rank's own.
-    pub fn role(&self) -> Role {
-        self.signature.map_or(Role::Cause, |signature| signature.role)
+    pub fn role(&self) -> ErrorRole {
+        self.signature.map_or(ErrorRole::Cause, |signature| signature.role)
     }
 
     pub fn status(&self) -> Option<Status> {
@@ -108,10 +109,10 @@ impl Incident {
     pub fn follow(&mut self, earlier: Self) {
         self.line = earlier.line;
         let clean_up_failed =
-            matches!(self.role(), Role::PeerLost | Role::Timeout) && earlier.frame.is_some();
+            matches!(self.role(), ErrorRole::ConnectionLost | ErrorRole::Timeout) && earlier.frame.is_some();
         let is_a_download = earlier.frame.is_none() && earlier.headline().starts_with("ConnectionResetError");
-        let says_more = earlier.signature.is_some() && earlier.role() < self.role();
-        if says_more || (clean_up_failed && earlier.role().is_own()) {
+        let is_more_specific = earlier.signature.is_some() && earlier.role() < self.role();
+        if is_more_specific || (clean_up_failed && earlier.role().is_own()) {
             let frame = earlier.frame.or(self.frame.take());
             *self = Self {
                 error_line: self.error_line,
@@ -120,64 +121,68 @@ impl Incident {
                 frame,
                 ..earlier
             };
-        } else if self.signature.is_none() && earlier.role() != Role::Launcher && !is_a_download {
+        } else if self.signature.is_none() && earlier.role() != ErrorRole::Launcher && !is_a_download {
             (self.signature, self.evidence) = (earlier.signature, earlier.evidence);
         }
     }
 
     /// Its claim, given the incidents before it.
-    fn claim(&self, before: &[Self]) -> Claim {
+    fn priority(&self, before: &[Self]) -> Priority {
         let role = self.role();
-        let is_schedulers = self.fatality == Fatality::Certain && self.frame.is_none() && role == Role::Cause;
-        if !is_schedulers && before.iter().any(|earlier| earlier.role() == Role::Evicted) {
-            return Claim::Weak;
+        let is_from_scheduler =
+            self.fatality == Fatality::Certain && self.frame.is_none() && role == ErrorRole::Cause;
+        if !is_from_scheduler && before.iter().any(|earlier| earlier.role() == ErrorRole::EndedByScheduler) {
+            return Priority::Fallback;
         }
         match (role, &self.exit) {
-            (Role::Cause | Role::Symptom, Some(exit)) => self.claim_as_exit(exit, before),
-            (Role::Cause | Role::Symptom, None) if self.fatality <= Fatality::Likely => Claim::Fatal,
-            (Role::Cause | Role::Symptom, None) => Claim::Doubtful,
-            (Role::Timeout, _) => Claim::Timeout,
-            (Role::Evicted, _) => Claim::Evicted,
-            (Role::PeerLost | Role::Stopped, _) => Claim::Consequence,
-            (Role::Stall | Role::Launcher, _) => Claim::Weak,
+            (ErrorRole::Cause | ErrorRole::Symptom, Some(exit)) => self.priority_of_exit(exit, before),
+            (ErrorRole::Cause | ErrorRole::Symptom, None) if self.fatality <= Fatality::Likely => {
+                Priority::FatalError
+            }
+            (ErrorRole::Cause | ErrorRole::Symptom, None) => Priority::PossiblyFatal,
+            (ErrorRole::Timeout, _) => Priority::Timeout,
+            (ErrorRole::EndedByScheduler, _) => Priority::EndedFromOutside,
+            (ErrorRole::ConnectionLost | ErrorRole::Stopped, _) => Priority::Consequence,
+            (ErrorRole::Stall | ErrorRole::Launcher, _) => Priority::Fallback,
         }
     }
 
-    fn claim_as_exit(&self, exit: &Notice, before: &[Self]) -> Claim {
+    fn priority_of_exit(&self, exit: &ExitMessage, before: &[Self]) -> Priority {
         let mut before = before.iter().filter(|earlier| earlier.fatality < Fatality::Harmless);
         // A process that gives up, with a code or `abort()`, has usually said why.
         if self.signature.is_none() || exit.signal() == Some(libc::SIGABRT) {
-            let writer = Writer { rank: exit.local_rank.and(exit.rank).or(exit.local_rank), label: None };
-            let has_spoken =
-                before.any(|earlier| earlier.role() < Role::Stall && earlier.writer.may_be(writer));
-            return if has_spoken { Claim::Weak } else { Claim::Silent };
+            let writer = WriterId { rank: exit.local_rank.and(exit.rank).or(exit.local_rank), label: None };
+            let has_printed_error =
+                before.any(|earlier| earlier.role() < ErrorRole::Stall && earlier.writer.may_be(writer));
+            return if has_printed_error { Priority::Fallback } else { Priority::ExitWithoutError };
         }
         // torchrun reports only its node's first failure, but srun also the tasks that it ends itself.
-        let is_clean_up = before.any(|earlier| earlier.exit.is_some() || earlier.role() == Role::Stopped);
-        if is_clean_up && exit.local_rank.is_none() { Claim::Weak } else { Claim::Fatal }
+        let is_clean_up =
+            before.any(|earlier| earlier.exit.is_some() || earlier.role() == ErrorRole::Stopped);
+        if is_clean_up && exit.local_rank.is_none() { Priority::Fallback } else { Priority::FatalError }
     }
 }
 
 /// The incident that is to blame, and the one that says most about it, which may be the same.
 #[derive(Clone, Copy, Debug)]
-pub struct Blame<'a> {
-    pub claim: Claim,
+pub struct RootCause<'a> {
+    pub priority: Priority,
     pub incident: &'a Incident,
     pub explanation: &'a Incident,
 }
 
 /// `incidents` are in the order of the log.
-pub fn blame(incidents: &[Incident]) -> Option<Blame<'_>> {
+pub fn root_cause(incidents: &[Incident]) -> Option<RootCause<'_>> {
     let candidates =
         incidents.iter().enumerate().filter(|(_, incident)| incident.fatality < Fatality::Harmless);
-    let (claim, incident) = candidates
-        .map(|(index, incident)| (incident.claim(&incidents[..index]), incident))
-        .min_by_key(|(claim, incident)| match claim {
-            Claim::Doubtful => (*claim, Some(incident.fatality)),
-            _ => (*claim, None),
+    let (priority, incident) = candidates
+        .map(|(index, incident)| (incident.priority(&incidents[..index]), incident))
+        .min_by_key(|(priority, incident)| match priority {
+            Priority::PossiblyFatal => (*priority, Some(incident.fatality)),
+            _ => (*priority, None),
         })?;
     let explains = |other: &&Incident| {
-        incident.signature.zip(other.signature).is_some_and(|(ours, theirs)| ours.is_explained_by(theirs))
+        incident.signature.zip(other.signature).is_some_and(|(own, other)| own.is_explained_by(other))
     };
-    Some(Blame { claim, incident, explanation: incidents.iter().find(explains).unwrap_or(incident) })
+    Some(RootCause { priority, incident, explanation: incidents.iter().find(explains).unwrap_or(incident) })
 }

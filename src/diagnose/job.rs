@@ -2,9 +2,9 @@
 
 use std::time::{Duration, SystemTime};
 
-use super::incident::{Blame, Claim, Fatality, Incident};
-use super::signatures::{HANG, LEFT_EARLY, Role, STORE_GONE};
-use super::suspect::Suspect;
+use super::incident::{Fatality, Incident, Priority, RootCause};
+use super::rank::RankEvidence;
+use super::signatures::{ErrorRole, HANG, LEFT_EARLY, STORE_GONE};
 use crate::model::exit;
 use crate::model::failure::Failure;
 use crate::model::outcome::{Ending, Outcome, RankEnd, Status};
@@ -13,46 +13,53 @@ use crate::text;
 /// As `timeout` exits.
 const HUNG: u8 = 124;
 /// A process closes its sockets so long before we see it exit, and we may tell it to stop meanwhile.
-const EXITING: Duration = Duration::from_secs(2);
+const SOCKET_CLOSE_TO_EXIT: Duration = Duration::from_secs(2);
 /// An error with one of these comes from torch's store, and not from a collective.
-const STORE_WORDS: &[&str] = &["DistNetworkError", "Broken pipe", "TCPStore", "store->get"];
+const STORE_PHRASES: &[&str] = &["DistNetworkError", "Broken pipe", "TCPStore", "store->get"];
 
 /// How the job was launched.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Context<'a> {
+pub struct JobContext<'a> {
     /// The command that runs it again with launch blocking.
     pub rerun: &'a str,
     pub launch_blocking: bool,
 }
 
 /// `None` where nothing failed: the job finished, or it stopped as it was told to.
-pub fn job(outcome: &Outcome, context: &Context<'_>) -> Option<Failure> {
-    let suspects = suspects(outcome);
-    let Some((culprit, blame)) = culprit(&suspects, outcome.ending) else {
+pub fn job(outcome: &Outcome, context: &JobContext<'_>) -> Option<Failure> {
+    let unfinished_ranks = unfinished_ranks(outcome);
+    let Some((failed_first, root_cause)) = failed_first(&unfinished_ranks, outcome.ending) else {
         return (outcome.ending == Ending::Hung).then(hang);
     };
-    let end = culprit.end;
+    let end = failed_first.end;
     let mut failure = Failure {
         rank: Some(end.rank),
         host: Some(end.host.clone()),
         gpu: end.gpu.clone(),
-        status: culprit.own_status(),
-        ..Failure::of(blame, &culprit.scan, context.launch_blocking)
+        status: failed_first.own_status(),
+        ..Failure::of(root_cause, &failed_first.scan, context.launch_blocking)
     };
     if failure.rerun.is_some() {
         failure.rerun = Some(context.rerun.to_owned());
     }
-    if blame.incident.role() == Role::PeerLost {
-        blame_finished_peer(&mut failure, outcome, blame.incident, culprit.time_of(blame.incident.line));
+    if root_cause.incident.role() == ErrorRole::ConnectionLost {
+        note_finished_rank(
+            &mut failure,
+            outcome,
+            root_cause.incident,
+            failed_first.time_of(root_cause.incident.line),
+        );
     }
-    for other in suspects.iter().filter(|other| other.end.rank != end.rank) {
-        let is_failure = |theirs: &Blame<'_>| match theirs.incident.role() {
+    for other in unfinished_ranks.iter().filter(|other| other.end.rank != end.rank) {
+        let counts_as_failure = |other_cause: &RootCause<'_>| match other_cause.incident.role() {
             _ if !other.was_stopped() => true,
-            Role::Timeout | Role::PeerLost => true,
-            _ => other.claim(*theirs) == Claim::Fatal,
+            ErrorRole::Timeout | ErrorRole::ConnectionLost => true,
+            _ => other.priority(*other_cause) == Priority::FatalError,
         };
-        match other.blame().filter(is_failure) {
-            Some(theirs) => failure.others.add(other.end.rank, theirs.incident, blame.incident),
+        match other.root_cause().filter(counts_as_failure) {
+            Some(other_cause) => {
+                failure.others.add(other.end.rank, other_cause.incident, root_cause.incident)
+            }
             None => failure.others.stopped.push(other.end.rank),
         }
     }
@@ -68,48 +75,54 @@ pub fn exit_code(outcome: &Outcome) -> u8 {
             own.min_by_key(|end| end.ended).map_or(exit::for_signal(signal), |end| end.status.exit_code())
         }
         Ending::RankFailed | Ending::Elsewhere => {
-            let suspects = suspects(outcome);
-            let status = culprit(&suspects, outcome.ending).and_then(|(culprit, _)| culprit.own_status());
+            let unfinished_ranks = unfinished_ranks(outcome);
+            let status = failed_first(&unfinished_ranks, outcome.ending)
+                .and_then(|(failed_first, _)| failed_first.own_status());
             // Had we not stopped it, Python would have exited with 1.
             status.map_or(exit::FAILURE, Status::exit_code)
         }
     }
 }
 
-fn suspects(outcome: &Outcome) -> Vec<Suspect<'_>> {
+fn unfinished_ranks(outcome: &Outcome) -> Vec<RankEvidence<'_>> {
     let has_finished = |end: &RankEnd| end.status.is_success() && end.stopped.is_none();
-    outcome.ranks.iter().filter(|end| !has_finished(end)).map(Suspect::new).collect()
+    outcome.ranks.iter().filter(|end| !has_finished(end)).map(RankEvidence::new).collect()
 }
 
-fn culprit<'a>(suspects: &'a [Suspect<'a>], ending: Ending) -> Option<(&'a Suspect<'a>, Blame<'a>)> {
-    let counts = |(suspect, blame): &(&Suspect<'_>, Blame<'_>)| {
-        let has_error = blame.incident.is_own_error() && blame.incident.fatality <= Fatality::Likely;
-        let has_stalled = blame.explanation.role() == Role::Stall;
+fn failed_first<'a>(
+    unfinished_ranks: &'a [RankEvidence<'a>],
+    ending: Ending,
+) -> Option<(&'a RankEvidence<'a>, RootCause<'a>)> {
+    let counts = |(evidence, root_cause): &(&RankEvidence<'_>, RootCause<'_>)| {
+        let has_error =
+            root_cause.incident.is_own_error() && root_cause.incident.fatality <= Fatality::Likely;
+        let has_stalled = root_cause.explanation.role() == ErrorRole::Stall;
         match ending {
             Ending::Finished => false,
             Ending::RankFailed => true,
-            Ending::Elsewhere => !suspect.was_stopped() || blame.incident.is_own_error(),
+            Ending::Elsewhere => !evidence.was_stopped() || root_cause.incident.is_own_error(),
             Ending::Hung => has_error || has_stalled,
-            Ending::Signalled(_) if has_stalled => suspect.lingered_after(blame.explanation),
-            Ending::Signalled(_) => has_error && suspect.own_status().is_some(),
+            Ending::Signalled(_) if has_stalled => evidence.ran_long_after(root_cause.explanation),
+            Ending::Signalled(_) => has_error && evidence.own_status().is_some(),
         }
     };
-    let blamed = suspects.iter().filter_map(|suspect| Some((suspect, suspect.blame()?)));
-    blamed.filter(counts).min_by_key(|(suspect, blame)| {
-        (suspect.claim(*blame), suspect.time_of(blame.incident.line), suspect.end.rank)
+    let candidates = unfinished_ranks.iter().filter_map(|evidence| Some((evidence, evidence.root_cause()?)));
+    candidates.filter(counts).min_by_key(|(evidence, root_cause)| {
+        (evidence.priority(*root_cause), evidence.time_of(root_cause.incident.line), evidence.end.rank)
     })
 }
 
 /// A rank that lost a peer, when no rank failed before it, lost one that had finished.
-fn blame_finished_peer(failure: &mut Failure, outcome: &Outcome, incident: &Incident, at: SystemTime) {
-    let has_left =
-        |end: &&RankEnd| end.status.is_success() && (end.stopped.is_none() || end.ended < at + EXITING);
-    let finished: Vec<_> = outcome.ranks.iter().filter(has_left).map(|end| end.rank).collect();
+fn note_finished_rank(failure: &mut Failure, outcome: &Outcome, incident: &Incident, at: SystemTime) {
+    let has_exited = |end: &&RankEnd| {
+        end.status.is_success() && (end.stopped.is_none() || end.ended < at + SOCKET_CLOSE_TO_EXIT)
+    };
+    let finished: Vec<_> = outcome.ranks.iter().filter(has_exited).map(|end| end.rank).collect();
     if finished.is_empty() {
         return;
     }
-    let is_stores = STORE_WORDS.iter().any(|word| incident.text.contains(word));
-    failure.set_cause(if is_stores && finished.contains(&0) { &STORE_GONE } else { &LEFT_EARLY });
+    let is_from_store = STORE_PHRASES.iter().any(|word| incident.text.contains(word));
+    failure.set_cause(if is_from_store && finished.contains(&0) { &STORE_GONE } else { &LEFT_EARLY });
     failure.notes.push(format!("{} had exited with 0", text::numbered("rank", finished)));
 }
 

@@ -2,18 +2,18 @@
 
 use std::io::{self, Read};
 
-use super::incident::{Claim, Fatality, Incident, blame};
+use super::incident::{Fatality, Incident, Priority, root_cause};
 use super::scan::Scan;
-use super::signatures::Role;
-use crate::model::failure::{Failure, Others};
+use super::signatures::ErrorRole;
+use crate::model::failure::Failure;
 
 /// `None` for a log that shows no failure.
 pub fn log(input: impl Read) -> io::Result<Option<Failure>> {
     let scan = Scan::of_log(input)?;
-    let Some(blame) = blame(&scan.incidents) else { return Ok(None) };
-    let culprit = blame.incident;
-    let mut failure = Failure::of(blame, &scan, false);
-    failure.log_line = Some(culprit.line);
+    let Some(root_cause) = root_cause(&scan.incidents) else { return Ok(None) };
+    let first_error = root_cause.incident;
+    let mut failure = Failure::of(root_cause, &scan, false);
+    failure.log_line = Some(first_error.line);
 
     let exits = || scan.incidents.iter().filter_map(|incident| incident.exit.as_ref());
     // Under torchrun, srun's labels and tasks are nodes.
@@ -24,29 +24,29 @@ pub fn log(input: impl Read) -> io::Result<Option<Failure>> {
         None => incident.writer.rank.or(incident.writer.label),
     };
     // An error with no rank on it is most likely of the rank that the launcher saw fail first.
-    let is_alone = scan.incidents.iter().all(|other| other.role() != Role::PeerLost);
-    let first_exit = scan.incidents.iter().find(|incident| incident.exit.is_some() && is_alone);
-    failure.rank =
-        rank_of(culprit).or_else(|| rank_of(first_exit.filter(|_| blame.claim <= Claim::Doubtful)?));
-    let known = culprit.exit.as_ref().or_else(|| {
+    let no_connection_lost = scan.incidents.iter().all(|other| other.role() != ErrorRole::ConnectionLost);
+    let first_exit = scan.incidents.iter().find(|incident| incident.exit.is_some() && no_connection_lost);
+    failure.rank = rank_of(first_error)
+        .or_else(|| rank_of(first_exit.filter(|_| root_cause.priority <= Priority::PossiblyFatal)?));
+    let known = first_error.exit.as_ref().or_else(|| {
         let rank = failure.rank?;
         scan.ranks.get(&rank).or_else(|| exits().find(|exit| exit.rank == Some(rank) && !under_torchrun))
     });
-    failure.host = known.and_then(|exit| exit.host.clone()).or_else(|| failed_node(culprit));
-    failure.status = culprit.status();
+    failure.host = known.and_then(|exit| exit.host.clone()).or_else(|| failed_node(first_error));
+    failure.status = first_error.status();
 
     let errors =
         scan.incidents.iter().filter(|other| other.exit.is_none() && other.fatality < Fatality::Harmless);
     for (rank, other) in errors.filter_map(|other| Some((rank_of(other)?, other))) {
         if Some(rank) != failure.rank {
-            failure.others.add(rank, other, culprit);
+            failure.others.add(rank, other, first_error);
         }
     }
     if srun_waited(&scan.incidents) {
         let note = "srun let the other tasks wait for the one that had failed: add `--kill-on-bad-exit`";
         failure.notes.push(note.to_owned());
     }
-    if scan.has_gone_on {
+    if scan.has_continued {
         failure.notes.push("the log goes on after this failure, and shows no later one".to_owned());
     }
     Ok(Some(failure))
@@ -60,30 +60,10 @@ fn failed_node(incident: &Incident) -> Option<String> {
 
 /// Whether srun reported a task's end, and other ranks still ran into a timeout afterwards.
 fn srun_waited(incidents: &[Incident]) -> bool {
-    let is_sruns = |incident: &Incident| {
+    let is_from_srun = |incident: &Incident| {
         incident.exit.as_ref().is_some_and(|exit| exit.host.is_some() && exit.local_rank.is_none())
     };
-    let is_timeout = |incident: &Incident| incident.role() == Role::Timeout;
-    let first = incidents.iter().position(|incident| is_sruns(incident) || is_timeout(incident));
-    first.is_some_and(|first| is_sruns(&incidents[first]) && incidents[first..].iter().any(is_timeout))
-}
-
-impl Others {
-    /// Files `rank` by its `incident`, unless it is filed already.
-    pub(super) fn add(&mut self, rank: u32, incident: &Incident, culprit: &Incident) {
-        if [&self.same_error, &self.other_error, &self.consequence].iter().any(|ranks| ranks.contains(&rank))
-        {
-            return;
-        }
-        let name = |incident: &Incident| incident.headline().split(':').next().map(str::to_owned);
-        let is_same = incident.signature == culprit.signature
-            && incident.status() == culprit.status()
-            && (incident.signature.is_some() || name(incident) == name(culprit));
-        let ranks = match incident.role() {
-            _ if is_same => &mut self.same_error,
-            Role::Cause | Role::Symptom => &mut self.other_error,
-            _ => &mut self.consequence,
-        };
-        ranks.push(rank);
-    }
+    let is_timeout = |incident: &Incident| incident.role() == ErrorRole::Timeout;
+    let first = incidents.iter().position(|incident| is_from_srun(incident) || is_timeout(incident));
+    first.is_some_and(|first| is_from_srun(&incidents[first]) && incidents[first..].iter().any(is_timeout))
 }

@@ -4,17 +4,21 @@
 //! that for each rank of a job that we ran, and `log` for a saved log.
 
 mod assertion;
+mod exit_message;
 mod failure;
 mod incident;
 mod job;
 mod log;
+mod node_evidence;
+mod pattern;
+mod rank;
 mod scan;
 mod signatures;
-mod suspect;
 #[cfg(test)]
 mod tests;
-mod verdict;
+mod writer;
 
-pub use self::job::{Context, exit_code, job};
+pub use self::JobContext as Context; // OLD NAME
+pub use self::job::{JobContext, exit_code, job};
 pub use self::log::log;
 pub use self::signatures::Signature;

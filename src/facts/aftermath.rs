@@ -12,11 +12,11 @@ use crate::request::Request;
 #[derive(Clone, Debug)]
 pub struct Baseline {
     taken: SystemTime,
-    memory: Option<Memory>,
+    memory: Option<MemoryCgroup>,
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Aftermath {
+pub struct FactsAfterFailure {
     /// How many processes of our cgroup the kernel has killed for memory since the baseline, if it says.
     pub oom_kills: Option<u64>,
     pub memory_limit: Option<u64>,
@@ -31,17 +31,17 @@ pub struct Aftermath {
 
 impl Baseline {
     pub fn take() -> Self {
-        Self { taken: SystemTime::now(), memory: Memory::of_our_cgroup() }
+        Self { taken: SystemTime::now(), memory: MemoryCgroup::of_our_cgroup() }
     }
 
     /// Probes the GPUs again only if it is given the request, since that takes a while.
-    pub fn look(&self, request: Option<&Request>) -> Aftermath {
+    pub fn look(&self, request: Option<&Request>) -> FactsAfterFailure {
         let memory = self.memory.as_ref();
-        Aftermath {
-            oom_kills: memory.and_then(Memory::new_kills),
-            memory_limit: memory.and_then(Memory::limit),
+        FactsAfterFailure {
+            oom_kills: memory.and_then(MemoryCgroup::new_kills),
+            memory_limit: memory.and_then(MemoryCgroup::limit),
             shared_memory: host::space("/dev/shm"),
-            gpus: request.map(|request| gpu::look(request).0),
+            gpus: request.map(|request| gpu::collect(request).0),
             mask: request.and_then(|request| Some(request.shape.mask.as_ref()?.value.clone())),
             xids: request.and_then(|_| gpu::xids_since(self.taken)),
         }
@@ -50,16 +50,16 @@ impl Baseline {
 
 /// The files of the memory controller in one version of cgroups.
 #[derive(Debug)]
-struct Controller {
+struct MemoryController {
     /// As `/proc/self/cgroup` lists it.
     name: &'static str,
     events: &'static str,
     limit: &'static str,
 }
 
-const CONTROLLERS: &[Controller] = &[
-    Controller { name: "memory", events: "memory.oom_control", limit: "memory.limit_in_bytes" },
-    Controller { name: "", events: "memory.events", limit: "memory.max" },
+const CONTROLLERS: &[MemoryController] = &[
+    MemoryController { name: "memory", events: "memory.oom_control", limit: "memory.limit_in_bytes" },
+    MemoryController { name: "", events: "memory.events", limit: "memory.max" },
 ];
 
 /// Version 1 writes "no limit" as a number near 2^63.
@@ -67,13 +67,13 @@ const NO_LIMIT: u64 = 1 << 60;
 
 /// The nearest cgroup above us that counts OOM kills, and its count when we found it.
 #[derive(Clone, Debug)]
-struct Memory {
-    controller: &'static Controller,
+struct MemoryCgroup {
+    controller: &'static MemoryController,
     folder: PathBuf,
     kills: u64,
 }
 
-impl Memory {
+impl MemoryCgroup {
     fn of_our_cgroup() -> Option<Self> {
         Self::find(Path::new("/sys/fs/cgroup"), &fs::read_to_string("/proc/self/cgroup").ok()?)
     }
@@ -124,7 +124,7 @@ mod tests {
         write(root.path(), "job/memory.max", "8000\n");
         write(root.path(), "job/step/memory.max", "max\n");
         write(root.path(), "job/step/memory.events", "oom 9\noom_kill 2\noom_group_kill 0\n");
-        let memory = Memory::find(root.path(), "0::/job/step/task\n").unwrap();
+        let memory = MemoryCgroup::find(root.path(), "0::/job/step/task\n").unwrap();
         write(root.path(), "job/step/memory.events", "oom 9\noom_kill 3\n");
         assert_eq!((memory.new_kills(), memory.limit()), (Some(1), Some(8000)));
     }
@@ -134,7 +134,7 @@ mod tests {
         let root = tempfile::tempdir().unwrap();
         write(root.path(), "memory/memory.oom_control", "oom_kill_disable 0\nunder_oom 0\noom_kill 0\n");
         write(root.path(), "memory/memory.limit_in_bytes", "9223372036854771712\n");
-        let memory = Memory::find(root.path(), "4:memory:/docker/abc\n0::/\n").unwrap();
+        let memory = MemoryCgroup::find(root.path(), "4:memory:/docker/abc\n0::/\n").unwrap();
         assert_eq!((memory.new_kills(), memory.limit()), (Some(0), None));
     }
 
@@ -142,6 +142,6 @@ mod tests {
     fn an_old_kernel_says_nothing() {
         let root = tempfile::tempdir().unwrap();
         write(root.path(), "memory/memory.oom_control", "oom_kill_disable 0\nunder_oom 0\n");
-        assert!(Memory::find(root.path(), "4:memory:/\n").is_none());
+        assert!(MemoryCgroup::find(root.path(), "4:memory:/\n").is_none());
     }
 }

@@ -19,7 +19,7 @@ pub struct Failure {
     /// Its exception or error message, in one line or a few.
     pub error: Option<String>,
     /// The innermost frame in the user's own code.
-    pub frame: Option<Frame>,
+    pub frame: Option<UserFrame>,
     /// The line that shows the cause, where `error` does not.
     pub evidence: Option<String>,
     /// Absent for a failure that we do not know.
@@ -37,7 +37,7 @@ pub struct Failure {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Frame {
+pub struct UserFrame {
     pub file: String,
     pub line: Option<u32>,
     pub function: Option<String>,

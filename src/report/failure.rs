@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use anstyle::{AnsiColor, Style};
 
-use crate::model::failure::{Failure, Frame, Others};
+use crate::model::failure::{Failure, Others, UserFrame};
 use crate::model::finding::Fault;
 use crate::text::{join, numbered, printable};
 
@@ -24,14 +24,18 @@ const CYAN: Style = AnsiColor::Cyan.on_default().bold();
 /// The report, in colour, with a newline at its end.
 pub fn text(failure: &Failure) -> String {
     let cause = failure.cause.as_ref();
-    let is_nodes = failure.fault == Some(Fault::Node);
+    let is_node_fault = failure.fault == Some(Fault::Node);
     let mut sections = vec![
         ("error", RED, failure.error.iter().flat_map(|error| error.lines()).map(quote).collect()),
         ("at", BOLD, failure.frame.iter().flat_map(frame).collect()),
         ("seen", BOLD, failure.evidence.as_deref().map(quote).into_iter().collect()),
         ("cause", YELLOW, prose(cause.map(|cause| format!("{} [{}]", cause.message, cause.code)))),
         ("note", BOLD, prose(&failure.notes)),
-        ("fault", YELLOW, prose(failure.verdict.as_deref().or(is_nodes.then_some("the node, not the job")))),
+        (
+            "fault",
+            YELLOW,
+            prose(failure.verdict.as_deref().or(is_node_fault.then_some("the node, not the job"))),
+        ),
         ("hint", CYAN, prose(cause.map(|cause| &cause.hint))),
         ("rerun", CYAN, failure.rerun.iter().map(|command| printable(command)).collect()),
         ("others", BOLD, others(&failure.others).as_deref().map(quote).into_iter().collect::<Vec<_>>()),
@@ -62,8 +66,8 @@ fn headline(failure: &Failure) -> String {
     };
     let host = failure.host.as_ref().map(|host| format!(" on {host}"));
     let gpu = failure.gpu.as_ref().map(|gpu| format!(" (GPU {gpu})"));
-    let is_alone = failure.rank.is_none() || failure.others == Others::default();
-    let what = match (failure.status, is_alone) {
+    let is_only_rank = failure.rank.is_none() || failure.others == Others::default();
+    let what = match (failure.status, is_only_rank) {
         (Some(status), true) => format!(" {status}"),
         (Some(status), false) => format!(" failed first and {status}"),
         (None, true) => " failed".to_owned(),
@@ -73,7 +77,7 @@ fn headline(failure: &Failure) -> String {
     [Some(who), host, gpu, Some(what), line].into_iter().flatten().collect()
 }
 
-fn frame(frame: &Frame) -> Vec<String> {
+fn frame(frame: &UserFrame) -> Vec<String> {
     let line = frame.line.map(|line| format!(":{line}")).unwrap_or_default();
     let function = frame.function.as_ref().map(|name| format!(", in {name}")).unwrap_or_default();
     let source = frame.source.as_ref().map(|source| format!("  {}", quote(source)));
@@ -87,9 +91,12 @@ fn others(others: &Others) -> Option<String> {
         (&others.consequence, "failed as a consequence"),
         (&others.stopped, if others.stopped.len() == 1 { "was stopped" } else { "were stopped" }),
     ];
-    let told = groups.iter().filter(|(group, _)| !group.is_empty());
-    Some(join(told.map(|(group, what)| format!("{} {what}", numbered("rank", group.iter().copied()))), "; "))
-        .filter(|line| !line.is_empty())
+    let non_empty = groups.iter().filter(|(group, _)| !group.is_empty());
+    Some(join(
+        non_empty.map(|(group, what)| format!("{} {what}", numbered("rank", group.iter().copied()))),
+        "; ",
+    ))
+    .filter(|line| !line.is_empty())
 }
 
 fn quote(text: &str) -> String {

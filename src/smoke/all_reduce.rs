@@ -18,7 +18,7 @@ codes! {
     FAILED = "smoke-all-reduce-failed", Smoke, Node;
 }
 
-const LOOK_CLOSER: &str = "run the check again with `NCCL_DEBUG=INFO`";
+const DEBUG_HINT: &str = "run the check again with `NCCL_DEBUG=INFO`";
 
 /// What one rank measured, after every rank had verified the sum.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -48,20 +48,19 @@ impl AllReduce {
 
     pub fn overdue(timeout: Duration) -> Finding {
         let message = format!("the all-reduce did not finish within {}", humantime::format_duration(timeout));
-        FAILED
-            .error(message, format!("{LOOK_CLOSER} or `NCCL_P2P_DISABLE=1`; `--smoke-timeout` waits longer"))
+        FAILED.error(message, format!("{DEBUG_HINT} or `NCCL_P2P_DISABLE=1`; `--smoke-timeout` waits longer"))
     }
 
     /// The node is to blame, unless the diagnosis says otherwise.
     pub fn failed(failure: Option<&Failure>) -> Finding {
         let Some(Failure { rank, status, error, fault, .. }) = failure else {
-            return FAILED.error("the all-reduce ended without a result", LOOK_CLOSER);
+            return FAILED.error("the all-reduce ended without a result", DEBUG_HINT);
         };
         let place = rank.map(|rank| format!(" on rank {rank}")).unwrap_or_default();
         let error = error.as_ref().and_then(|error| error.lines().next().map(str::to_owned));
         let how = error.or(status.map(|status| format!("it {status}"))).map(|how| format!(": {how}"));
         let finding =
-            FAILED.error(format!("the all-reduce failed{place}{}", how.unwrap_or_default()), LOOK_CLOSER);
+            FAILED.error(format!("the all-reduce failed{place}{}", how.unwrap_or_default()), DEBUG_HINT);
         Finding { fault: fault.unwrap_or(finding.fault), ..finding }
     }
 

@@ -4,7 +4,7 @@ mod all_reduce;
 
 pub use self::all_reduce::AllReduce;
 use crate::facts::gpu::Device;
-use crate::facts::gpu::exercise::{self, Ended, Flaw, Results, Step, Trial};
+use crate::facts::gpu::smoke_test::{self, GpuTest, ProbeFailure, TestFailure, TestResults, TestStep};
 use crate::model::finding::{Finding, codes};
 use crate::model::mask::{self, Entry};
 use crate::request::Request;
@@ -30,22 +30,22 @@ codes! {
 const MOST_FAILURES_NAMED: usize = 3;
 
 #[derive(Clone, Debug, Default)]
-pub struct Smoke {
+pub struct SmokeResult {
     /// What was proved, for the topic's line.
     pub summary: String,
     pub findings: Vec<Finding>,
 }
 
 /// Tries every visible GPU and every pair of peers, and tells `progress` of each stage.
-pub fn devices(request: &Request, progress: &dyn Fn(&str)) -> Smoke {
+pub fn devices(request: &Request, progress: &dyn Fn(&str)) -> SmokeResult {
     let mut stage = None;
-    let results = exercise::exercise(request, |trial, devices| {
-        if stage.replace(is_compute(&trial)) != Some(is_compute(&trial)) {
-            let work = if is_compute(&trial) { "running a kernel on" } else { "copying between" };
+    let results = smoke_test::run(request, |test, devices| {
+        if stage.replace(is_compute(&test)) != Some(is_compute(&test)) {
+            let work = if is_compute(&test) { "running a kernel on" } else { "copying between" };
             progress(&format!("{work} {}", count(devices.len(), "GPU")));
         }
     });
-    Smoke { summary: summary(&results), findings: findings(&results, request) }
+    SmokeResult { summary: summary(&results), findings: findings(&results, request) }
 }
 
 pub fn nothing_to_try() -> Finding {
@@ -55,12 +55,12 @@ pub fn nothing_to_try() -> Finding {
     )
 }
 
-fn is_compute(trial: &Trial) -> bool {
-    matches!(trial, Trial::Compute { .. })
+fn is_compute(test: &GpuTest) -> bool {
+    matches!(test, GpuTest::Compute { .. })
 }
 
-fn summary(results: &Results) -> String {
-    let computed = results.passed.iter().filter(|trial| is_compute(trial)).count();
+fn summary(results: &TestResults) -> String {
+    let computed = results.passed.iter().filter(|test| is_compute(test)).count();
     let gpus = match results.devices.len() {
         all if all == computed => count(all, "GPU"),
         all => format!("{computed} of {}", count(all, "GPU")),
@@ -73,29 +73,29 @@ fn summary(results: &Results) -> String {
     }
 }
 
-fn findings(results: &Results, request: &Request) -> Vec<Finding> {
-    let cut_short = results.cut_short.as_ref().map(|ended| match ended {
-        Ended::Crashed(how) => format!("the probe {how}"),
-        Ended::Silent => {
+fn findings(results: &TestResults, request: &Request) -> Vec<Finding> {
+    let probe_failure = results.probe_failure.as_ref().map(|ended| match ended {
+        ProbeFailure::Crashed(how) => format!("the probe {how}"),
+        ProbeFailure::TimedOut => {
             format!("no answer within {}", humantime::format_duration(request.preflight.probe_timeout))
         }
     });
-    let flawed = results.flawed.iter().map(|(trial, flaw)| (*trial, described(flaw)));
-    let unfinished = results.unfinished.iter().filter_map(|trial| Some((*trial, cut_short.clone()?)));
-    let mut failures: Vec<_> = flawed.chain(unfinished).collect();
+    let failed = results.failed.iter().map(|(test, failure)| (*test, described(failure)));
+    let unfinished = results.unfinished.iter().filter_map(|test| Some((*test, probe_failure.clone()?)));
+    let mut failures: Vec<_> = failed.chain(unfinished).collect();
     failures.sort();
 
     let (mut on_gpus, mut between_gpus) = (Vec::new(), Vec::new());
-    for (trial, what) in failures {
+    for (test, what) in failures {
         let name = |gpu| name(gpu, results.devices.get(gpu), request);
-        match trial {
-            Trial::Compute { gpu } => on_gpus.push(format!("{}: {what}", name(gpu))),
-            Trial::PeerCopy { from, to } => {
+        match test {
+            GpuTest::Compute { gpu } => on_gpus.push(format!("{}: {what}", name(gpu))),
+            GpuTest::PeerCopy { from, to } => {
                 between_gpus.push(format!("{} to {}: {what}", name(from), name(to)))
             }
         }
     }
-    on_gpus.extend(cut_short.filter(|_| results.unfinished.is_empty()));
+    on_gpus.extend(probe_failure.filter(|_| results.unfinished.is_empty()));
 
     let compute = first_few(&on_gpus)
         .map(|seen| COMPUTE.error(seen, "run `nvidia-smi` and `dmesg | grep NVRM`, or use another node"));
@@ -123,16 +123,18 @@ fn name(place: usize, device: Option<&Device>, request: &Request) -> String {
     address.map_or(format!("GPU {gpu}"), |address| format!("GPU {gpu} ({address})"))
 }
 
-fn described(flaw: &Flaw) -> String {
-    let work = |step: &Step| match step {
-        Step::Context => "making a context",
-        Step::Copy => "a copy there and back",
-        Step::Kernel => "a kernel",
-        Step::PeerCopy => "a direct copy",
+fn described(failure: &TestFailure) -> String {
+    let work = |step: &TestStep| match step {
+        TestStep::Context => "making a context",
+        TestStep::Copy => "a copy there and back",
+        TestStep::Kernel => "a kernel",
+        TestStep::PeerCopy => "a direct copy",
     };
-    match flaw {
-        Flaw::Refused { step, error } => format!("{} failed with {error}", work(step)),
-        Flaw::WrongData { step, wrong, of } => format!("{} got {wrong} of {of} words wrong", work(step)),
+    match failure {
+        TestFailure::DriverError { step, error } => format!("{} failed with {error}", work(step)),
+        TestFailure::WrongData { step, wrong, of } => {
+            format!("{} got {wrong} of {of} words wrong", work(step))
+        }
     }
 }
 

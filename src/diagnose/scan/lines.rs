@@ -12,7 +12,7 @@ const OVERLAP: usize = 256;
 /// How much of a skipped stretch is read after all, as the context of what follows it.
 const CONTEXT: usize = 2 * 1024;
 
-pub trait Sink {
+pub trait LineConsumer {
     /// Where in `text` the first thing of interest is. Lines before it may be skipped.
     fn first_of_interest(&mut self, text: &[u8]) -> Option<usize>;
     /// What follows is the last half megabyte or more.
@@ -22,7 +22,7 @@ pub trait Sink {
 
 /// Feeds `sink` the lines of `input`, which is UTF-16 or something like UTF-8. A carriage return ends a
 /// line too, as progress bars use it, but only line feeds are counted.
-pub fn feed(mut input: impl Read, sink: &mut impl Sink) -> io::Result<()> {
+pub fn feed(mut input: impl Read, consumer: &mut impl LineConsumer) -> io::Result<()> {
     let mut read = |chunk: &mut Vec<u8>| {
         chunk.clear();
         input.by_ref().take(CHUNK as u64).read_to_end(chunk)
@@ -37,14 +37,14 @@ pub fn feed(mut input: impl Read, sink: &mut impl Sink) -> io::Result<()> {
         if is_last {
             buffer.push(b'\n');
         } else if read(&mut chunk)? < CHUNK {
-            sink.near_end();
+            consumer.near_end();
         }
         let whole = memrchr2(b'\n', b'\r', &buffer).map_or(0, |end| end + 1);
         let (end, used) = match buffer.len() {
             length if length - whole > LONGEST_LINE => (length, length - OVERLAP),
             _ => (whole, whole),
         };
-        split(&buffer[..end], &mut number, sink);
+        split(&buffer[..end], &mut number, consumer);
         buffer.drain(..used);
         if is_last {
             return Ok(());
@@ -52,9 +52,9 @@ pub fn feed(mut input: impl Read, sink: &mut impl Sink) -> io::Result<()> {
     }
 }
 
-fn split(mut text: &[u8], number: &mut u64, sink: &mut impl Sink) {
+fn split(mut text: &[u8], number: &mut u64, consumer: &mut impl LineConsumer) {
     while !text.is_empty() {
-        let wanted = sink.first_of_interest(text).unwrap_or(text.len() - 1);
+        let wanted = consumer.first_of_interest(text).unwrap_or(text.len() - 1);
         let (skipped, rest) = text.split_at(start_of_context(text, wanted));
         *number += memchr_iter(b'\n', skipped).count() as u64;
         let left_after = text.len() - wanted - 1;
@@ -66,7 +66,7 @@ fn split(mut text: &[u8], number: &mut u64, sink: &mut impl Sink) {
                 None if window.len() < text.len() => (window.len(), window.len() - OVERLAP),
                 None => (window.len(), window.len()),
             };
-            sink.line(*number, &text[..length]);
+            consumer.line(*number, &text[..length]);
             *number += u64::from(text[used - 1] == b'\n');
             text = &text[used..];
         }
@@ -123,7 +123,7 @@ mod tests {
     #[derive(Default)]
     struct Seen(Vec<(u64, String)>);
 
-    impl Sink for Seen {
+    impl LineConsumer for Seen {
         fn first_of_interest(&mut self, text: &[u8]) -> Option<usize> {
             memchr::memmem::find(text, b"needle")
         }

@@ -2,37 +2,35 @@
 //!
 //! One search for many phrases runs over the bytes, and only the lines near a hit are parsed.
 
-mod flood;
-mod ledger;
+mod error_parser;
+mod incident_list;
+mod line_kind;
 mod lines;
-mod notice;
 mod prefix;
+mod repeats;
 mod summary;
-mod tone;
 mod traceback;
-mod voice;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, Read};
 use std::sync::LazyLock;
 
 use aho_corasick::{AhoCorasick, AhoCorasickKind};
-use regex::Regex;
 
-use self::flood::Flood;
-use self::ledger::Ledger;
-pub use self::notice::Notice;
-pub use self::prefix::Writer;
+use self::error_parser::{ErrorParser, ScannedLine};
+use self::incident_list::IncidentList;
+use self::line_kind::LineKind;
+use self::repeats::RepeatFilter;
 use self::summary::{ROOT_CAUSE, Summary};
-use self::tone::Tone;
-use self::voice::{Line, Voice};
+use super::exit_message::{self, ExitMessage};
 use super::incident::Incident;
 use super::signatures;
+use super::writer::WriterId;
 
 /// After this many lines with nothing of interest, the last error is history.
-const ATTENTION: u32 = 2000;
+const LINES_AFTER_MATCH: u32 = 2000;
 /// Enough to read a repeated error to its end, where it was met as the context of something else.
-const GLANCE: u32 = 100;
+const LINES_AFTER_REPEAT: u32 = 100;
 const MOST_WRITERS: usize = 1024;
 pub const LAST_LINES: usize = 8;
 
@@ -48,14 +46,10 @@ static OF_INTEREST_IN_BULK: LazyLock<AhoCorasick> = LazyLock::new(|| phrases(Aho
 
 fn phrases(kind: AhoCorasickKind) -> AhoCorasick {
     // "Traceback" alone, since rich colours the rest differently.
-    let structure = ["Traceback", traceback::FRAME_OPENING, voice::ABORT, ROOT_CAUSE, FIRST_CUDA];
-    let phrases = signatures::openings().chain(notice::openings()).chain(structure);
+    let structure = ["Traceback", traceback::FRAME_OPENING, error_parser::ABORT, ROOT_CAUSE, FIRST_CUDA];
+    let phrases = signatures::openings().chain(exit_message::openings()).chain(structure);
     let mut builder = AhoCorasick::builder();
     builder.ascii_case_insensitive(true).kind(Some(kind)).build(phrases).expect("the table is small")
-}
-
-fn pattern(text: &str) -> Regex {
-    Regex::new(text).expect("the patterns are constants")
 }
 
 /// All that a log says about failures.
@@ -64,11 +58,11 @@ pub struct Scan {
     /// In the order of the log.
     pub incidents: Vec<Incident>,
     /// What launchers have said about each rank.
-    pub ranks: BTreeMap<u32, Notice>,
+    pub ranks: BTreeMap<u32, ExitMessage>,
     /// Where a process that later forked first initialised CUDA.
     pub first_cuda: Option<String>,
     /// A job was at work again after the last failure.
-    pub has_gone_on: bool,
+    pub has_continued: bool,
 }
 
 impl Scan {
@@ -102,12 +96,12 @@ pub fn as_shown(line: &str) -> String {
 #[derive(Default)]
 struct Scanner {
     is_one_process: bool,
-    voices: BTreeMap<Writer, Voice>,
-    ledger: Ledger,
+    parsers: BTreeMap<WriterId, ErrorParser>,
+    incidents: IncidentList,
     last_lines: VecDeque<String>,
     /// How many more lines are read, whatever they hold.
-    attention: u32,
-    flood: Flood,
+    lines_to_parse: u32,
+    repeats: RepeatFilter,
     summary: Summary,
     /// faulthandler is printing the stack of a crash, innermost frame first.
     is_in_crash: bool,
@@ -116,12 +110,12 @@ struct Scanner {
     first_cuda: Option<String>,
 }
 
-impl lines::Sink for Scanner {
+impl lines::LineConsumer for Scanner {
     fn first_of_interest(&mut self, text: &[u8]) -> Option<usize> {
         let mut start = 0;
-        while self.attention == 0 {
+        while self.lines_to_parse == 0 {
             start += OF_INTEREST_IN_BULK.find(&text[start..])?.start();
-            match self.flood.repeated(&text[start..]) {
+            match self.repeats.repeated(&text[start..]) {
                 Some(length) => start += length,
                 None => break,
             }
@@ -130,7 +124,7 @@ impl lines::Sink for Scanner {
     }
 
     fn near_end(&mut self) {
-        self.flood.end();
+        self.repeats.end();
     }
 
     fn line(&mut self, number: u64, line: &[u8]) {
@@ -145,61 +139,62 @@ impl lines::Sink for Scanner {
 impl Scanner {
     fn read(&mut self, number: u64, line: &str) {
         if line.is_empty() {
-            return self.keep_attention(false);
+            return self.update_lines_to_parse(false);
         }
-        self.flood.count(line);
+        self.repeats.count(line);
         let line = prefix::without_escapes(line);
         let (writer, text) = prefix::strip(&line);
         let phrase = if self.is_one_process { &OF_INTEREST } else { &OF_INTEREST_IN_BULK }.find(text);
         self.is_in_report = text.starts_with("gpulaunch: ") || (self.is_in_report && text.starts_with(' '));
-        let line = Line { number, writer, text, is_of_interest: phrase.is_some() };
+        let line = ScannedLine { number, writer, text, is_of_interest: phrase.is_some() };
         if let Some((_, place)) = line.split_at_phrase(FIRST_CUDA) {
             self.first_cuda = place.rsplit_once(", before").map(|(place, _)| place.to_owned());
         } else if !self.read_crash(text) {
             self.summary.is_at_root_cause |= line.split_at_phrase(ROOT_CAUSE).is_some();
-            self.read_as_voice(line);
+            self.parse_line(line);
         }
-        let is_news =
-            phrase.is_some_and(|phrase| self.flood.repeated(&text.as_bytes()[phrase.start()..]).is_none());
-        self.keep_attention(is_news);
+        let is_new =
+            phrase.is_some_and(|phrase| self.repeats.repeated(&text.as_bytes()[phrase.start()..]).is_none());
+        self.update_lines_to_parse(is_new);
     }
 
-    fn read_as_voice(&mut self, line: Line<'_>) {
-        let mut voice = self.voices.remove(&line.writer).unwrap_or_default();
+    fn parse_line(&mut self, line: ScannedLine<'_>) {
+        let mut parser = self.parsers.remove(&line.writer).unwrap_or_default();
         let mut found = Vec::new();
-        let tone = voice.read(line, &mut found);
-        let notice = line.is_of_interest.then(|| voice.notice_in(line.text, &mut found)).flatten();
+        let kind = parser.read(line, &mut found);
+        let exit_message =
+            line.is_of_interest.then(|| parser.exit_message_in(line.text, &mut found)).flatten();
         // What shows life, or an exit, comes after every error that is still being read.
-        if notice.is_some() || tone.is_some_and(Tone::is_work) {
-            let is_concerned = |writer: &Writer| notice.is_some() || writer.may_be(line.writer);
-            for (_, other) in self.voices.iter_mut().filter(|(writer, _)| is_concerned(writer)) {
+        if exit_message.is_some() || kind.is_some_and(LineKind::shows_progress) {
+            let is_concerned = |writer: &WriterId| exit_message.is_some() || writer.may_be(line.writer);
+            for (_, other) in self.parsers.iter_mut().filter(|(writer, _)| is_concerned(writer)) {
                 other.pause(&mut found);
             }
         }
         self.record(found);
-        match (notice, tone) {
-            (Some(notice), _) => self.read_notice(line, notice),
-            (None, Some(tone)) if !self.is_in_report => self.witness(line, tone),
+        match (exit_message, kind) {
+            (Some(exit_message), _) => self.read_exit_message(line, exit_message),
+            (None, Some(kind)) if !self.is_in_report => self.record_ordinary_line(line, kind),
             (None, _) => {}
         }
-        if self.voices.len() >= MOST_WRITERS {
-            self.close_voices();
+        if self.parsers.len() >= MOST_WRITERS {
+            self.close_parsers();
         }
-        if !voice.is_blank() {
-            self.voices.insert(line.writer, voice);
+        if !parser.is_blank() {
+            self.parsers.insert(line.writer, parser);
         }
     }
 
     fn record(&mut self, mut found: Vec<Incident>) {
         found.sort_by_key(|incident| incident.line);
         for incident in found {
-            self.ledger.add(incident, self.is_one_process);
+            self.incidents.add(incident, self.is_one_process);
         }
     }
 
-    fn witness(&mut self, line: Line<'_>, tone: Tone) {
-        self.ledger.witness(line.writer, tone);
-        if !matches!(tone, Tone::Noise | Tone::Scheduler)
+    fn record_ordinary_line(&mut self, line: ScannedLine<'_>, kind: LineKind) {
+        self.incidents.record_ordinary_line(line.writer, kind);
+        if !matches!(kind, LineKind::Noise | LineKind::Scheduler)
             && !LAUNCHERS.iter().any(|name| line.text.contains(name))
         {
             if self.last_lines.len() == LAST_LINES {
@@ -209,65 +204,68 @@ impl Scanner {
         }
     }
 
-    fn read_notice(&mut self, line: Line<'_>, notice: Notice) {
-        let notice = if notice.is_row { self.summary.read(notice) } else { Some(notice) };
-        let Some(notice) = notice.filter(|notice| notice.status.is_some()) else { return };
-        // torchrun reports the first failure twice: at once, and with its rank and host at the end.
-        let is_same = |exit: &&mut Notice| {
-            notice.is_row
-                && exit.rank.is_none()
-                && (exit.local_rank, exit.status) == (notice.local_rank, notice.status)
+    fn read_exit_message(&mut self, line: ScannedLine<'_>, exit_message: ExitMessage) {
+        let exit_message =
+            if exit_message.is_row { self.summary.read(exit_message) } else { Some(exit_message) };
+        let Some(exit_message) = exit_message.filter(|exit_message| exit_message.status.is_some()) else {
+            return;
         };
-        if let Some(first) = self.ledger.exits().find(is_same) {
-            return first.complete(notice);
+        // torchrun reports the first failure twice: at once, and with its rank and host at the end.
+        let is_same = |exit: &&mut ExitMessage| {
+            exit_message.is_row
+                && exit.rank.is_none()
+                && (exit.local_rank, exit.status) == (exit_message.local_rank, exit_message.status)
+        };
+        if let Some(first) = self.incidents.exits().find(is_same) {
+            return first.complete(exit_message);
         }
         self.is_in_crash = line.text.starts_with("Fatal Python error");
         let last_lines = self.last_lines.iter().cloned().collect();
-        self.record(vec![Incident::of_exit(line.number, notice, last_lines)]);
+        self.record(vec![Incident::of_exit(line.number, exit_message, last_lines)]);
     }
 
     /// Whether the line is part of faulthandler's stacks.
     fn read_crash(&mut self, text: &str) -> bool {
         let is_part = ["Current thread", "Thread 0x", "Stack (most", "  File ", "  <no Python"];
         self.is_in_crash &= text.is_empty() || is_part.iter().any(|start| text.starts_with(start));
-        if let Some(crash) = self.ledger.last_open().filter(|_| self.is_in_crash) {
+        if let Some(crash) = self.incidents.last_open().filter(|_| self.is_in_crash) {
             if text.starts_with("Current thread") {
                 crash.frame = None;
             }
             crash.frame =
-                crash.frame.take().or_else(|| traceback::frame_in(text).filter(traceback::is_users));
+                crash.frame.take().or_else(|| traceback::frame_in(text).filter(traceback::is_user_code));
         }
         self.is_in_crash
     }
 
-    fn keep_attention(&mut self, is_news: bool) {
-        if is_news {
-            self.attention = ATTENTION;
-        } else if self.attention == 0 {
-            self.attention = GLANCE;
-        } else if self.attention == 1 {
-            self.close_voices();
-            self.ledger.settle();
+    fn update_lines_to_parse(&mut self, is_new: bool) {
+        if is_new {
+            self.lines_to_parse = LINES_AFTER_MATCH;
+        } else if self.lines_to_parse == 0 {
+            self.lines_to_parse = LINES_AFTER_REPEAT;
+        } else if self.lines_to_parse == 1 {
+            self.close_parsers();
+            self.incidents.expire_unconfirmed();
             self.summary.is_at_root_cause = false;
         }
-        self.attention = self.attention.saturating_sub(1);
-        let is_busy = self.ledger.is_waiting() || self.summary.is_at_root_cause;
-        if !is_busy && self.voices.values().all(Voice::is_idle) {
-            self.attention = 0;
+        self.lines_to_parse = self.lines_to_parse.saturating_sub(1);
+        let is_busy = self.incidents.is_waiting() || self.summary.is_at_root_cause;
+        if !is_busy && self.parsers.values().all(ErrorParser::is_idle) {
+            self.lines_to_parse = 0;
         }
     }
 
-    fn close_voices(&mut self) {
+    fn close_parsers(&mut self) {
         let mut found = Vec::new();
-        for mut voice in std::mem::take(&mut self.voices).into_values() {
-            voice.close(&mut found);
+        for mut parser in std::mem::take(&mut self.parsers).into_values() {
+            parser.close(&mut found);
         }
         self.record(found);
     }
 
     fn finish(mut self) -> Scan {
-        self.close_voices();
-        let (incidents, has_gone_on) = self.ledger.into_incidents();
-        Scan { incidents, has_gone_on, ranks: self.summary.ranks, first_cuda: self.first_cuda }
+        self.close_parsers();
+        let (incidents, has_continued) = self.incidents.into_incidents();
+        Scan { incidents, has_continued, ranks: self.summary.ranks, first_cuda: self.first_cuda }
     }
 }

@@ -5,24 +5,8 @@ use std::sync::LazyLock;
 
 use regex::Regex;
 
-use super::pattern;
-
-/// Who wrote a line, as far as its prefixes say.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Writer {
-    /// From `[rank3]:`, which torch puts on its own lines and on an uncaught exception.
-    pub rank: Option<u32>,
-    /// From `srun --label`, `--tee` or `mpirun --tag-output`, which mark every line.
-    pub label: Option<u32>,
-}
-
-impl Writer {
-    /// Whether the two can be one process.
-    pub fn may_be(self, other: Self) -> bool {
-        let agree = |a: Option<u32>, b: Option<u32>| a.zip(b).is_none_or(|(a, b)| a == b);
-        agree(self.rank, other.rank) && agree(self.label, other.label)
-    }
-}
+use crate::diagnose::pattern::pattern;
+use crate::diagnose::writer::WriterId;
 
 static ESCAPE: LazyLock<Regex> = LazyLock::new(|| {
     // Colours, also as syslog, `less` and `repr` spell them; titles and links; stray controls; a BOM.
@@ -74,8 +58,8 @@ pub fn without_escapes(line: &str) -> Cow<'_, str> {
 }
 
 /// The writer of a line, and what it wrote.
-pub fn strip(mut line: &str) -> (Writer, &str) {
-    let mut writer = Writer::default();
+pub fn strip(mut line: &str) -> (WriterId, &str) {
+    let mut writer = WriterId::default();
     // Anywhere in the line: what comes before it is another prefix, or an unfinished progress bar.
     let torch = RANK.find(line);
     loop {
@@ -140,7 +124,7 @@ mod tests {
             ("3:  40%|##  | 4/10 [00:01<00:02,  3.10it/s, loss=2]  text", None, Some(3)),
             ("(Worker pid=77, ip=10.0.0.1)   text", None, None),
         ] {
-            assert_eq!(strip(line), (Writer { rank, label }, "  text"), "{line}");
+            assert_eq!(strip(line), (WriterId { rank, label }, "  text"), "{line}");
         }
     }
 

@@ -3,22 +3,22 @@
 
 use std::collections::BTreeMap;
 
-use super::notice::Notice;
+use crate::diagnose::exit_message::ExitMessage;
 
 pub const ROOT_CAUSE: &str = "Root Cause";
 const MOST_RANKS: usize = 4096;
 
 #[derive(Debug, Default)]
 pub struct Summary {
-    pub ranks: BTreeMap<u32, Notice>,
+    pub ranks: BTreeMap<u32, ExitMessage>,
     /// The entry that is being read is the one under [`ROOT_CAUSE`].
     pub is_at_root_cause: bool,
-    entry: Notice,
+    entry: ExitMessage,
 }
 
 impl Summary {
     /// Returns the first failure, once its rows are read. The others are ranks that torchrun may have ended.
-    pub fn read(&mut self, mut row: Notice) -> Option<Notice> {
+    pub fn read(&mut self, mut row: ExitMessage) -> Option<ExitMessage> {
         row.complete(std::mem::take(&mut self.entry));
         if row.status.is_none() {
             self.entry = row;

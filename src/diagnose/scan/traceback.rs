@@ -4,14 +4,14 @@ use std::sync::LazyLock;
 
 use regex::{Captures, Regex};
 
-use super::pattern;
-use crate::model::failure::Frame;
+use crate::diagnose::pattern::pattern;
+use crate::model::failure::UserFrame;
 
 pub const HEADER: &str = "Traceback (most recent call last)";
 pub const FRAME_OPENING: &str = "File \"";
 
 /// A traceback with this many lines since its last frame was only a stack, or lost its end.
-const PATIENCE: u32 = 40;
+const MOST_LINES_AFTER_FRAME: u32 = 40;
 const LONGEST_FRAME: usize = 1024;
 
 /// A frame in any of these places is not the user's.
@@ -109,7 +109,7 @@ pub enum Part {
     /// It may be an exception of a class with an unusual name.
     LikeException,
     /// Someone else's output in the middle of it.
-    Foreign,
+    OtherOutput,
 }
 
 /// A traceback that is being read.
@@ -119,7 +119,7 @@ pub struct Traceback {
     /// Whether it begins where the program does. Unknown before the first frame.
     pub from_entry: Option<bool>,
     /// The innermost frame in the user's own code.
-    pub frame: Option<Frame>,
+    pub frame: Option<UserFrame>,
     /// The next line of source belongs to `frame`.
     wants_source: bool,
     frame_indent: usize,
@@ -150,12 +150,13 @@ impl Traceback {
     }
 
     pub fn is_of_notebook(&self) -> bool {
-        let is_cell = |frame: &Frame| frame.file.contains("ipykernel") || frame.file.starts_with("<ipython");
+        let is_cell =
+            |frame: &UserFrame| frame.file.contains("ipykernel") || frame.file.starts_with("<ipython");
         self.style == Style::Notebook || self.frame.as_ref().is_some_and(is_cell)
     }
 
     pub fn is_abandoned(&self) -> bool {
-        self.lines_since_frame > PATIENCE
+        self.lines_since_frame > MOST_LINES_AFTER_FRAME
     }
 
     pub fn read(&mut self, line: &str) -> Part {
@@ -176,7 +177,7 @@ impl Traceback {
         } else if is_class() {
             Part::LikeException
         } else {
-            Part::Foreign
+            Part::OtherOutput
         }
     }
 
@@ -247,11 +248,11 @@ impl Traceback {
         true
     }
 
-    fn enter(&mut self, frame: Frame) {
+    fn enter(&mut self, frame: UserFrame) {
         self.lines_since_frame = 0;
         self.from_entry
             .get_or_insert_with(|| frame.function.as_deref().is_none_or(|name| ENTRIES.contains(&name)));
-        self.wants_source = is_users(&frame);
+        self.wants_source = is_user_code(&frame);
         if self.wants_source {
             self.frame = Some(frame);
         }
@@ -264,12 +265,12 @@ impl Traceback {
     }
 }
 
-pub fn frame_in(line: &str) -> Option<Frame> {
+pub fn frame_in(line: &str) -> Option<UserFrame> {
     FRAME.captures(line).map(|found| frame_of(&found))
 }
 
-fn frame_of(found: &Captures<'_>) -> Frame {
-    Frame {
+fn frame_of(found: &Captures<'_>) -> UserFrame {
+    UserFrame {
         file: found["file"].to_owned(),
         line: found.name("line").and_then(|line| line.as_str().parse().ok()),
         function: found.name("function").map(|name| name.as_str().to_owned()),
@@ -277,11 +278,11 @@ fn frame_of(found: &Captures<'_>) -> Frame {
     }
 }
 
-pub fn is_users(frame: &Frame) -> bool {
+pub fn is_user_code(frame: &UserFrame) -> bool {
     let is_generated = frame.file.starts_with('<') && !frame.file.starts_with("<ipython");
-    let is_torchs = frame
+    let is_in_torch = frame
         .file
         .rsplit_once("/torch/")
         .is_some_and(|(_, rest)| IN_TORCH.iter().any(|name| rest.starts_with(name)));
-    !is_generated && !is_torchs && !LIBRARIES.iter().any(|place| frame.file.contains(place))
+    !is_generated && !is_in_torch && !LIBRARIES.iter().any(|place| frame.file.contains(place))
 }

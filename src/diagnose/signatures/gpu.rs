@@ -1,6 +1,6 @@
 //! Errors of kernels, GPU memory, forks and the hardware.
 
-use super::{CAUSE, Gpu, Role, Signature};
+use super::signature::{CAUSE, ErrorRole, GpuRelation, Signature};
 use crate::model::finding::Fault;
 
 pub const GPU_FAULT: Signature = Signature {
@@ -18,7 +18,7 @@ pub const GPU_FAULT: Signature = Signature {
         "Unable to determine the device handle for GPU",
     ],
     fault: Some(Fault::Node),
-    gpu: Gpu::Suspect,
+    gpu: GpuRelation::PossibleCause,
     cause: "the GPU itself failed: its memory, a link or its connection to the bus",
     hint: "run on another node, and give its administrator the output of `nvidia-smi -q` and \
            `dmesg | grep Xid`; the GPU needs a reset or a repair",
@@ -35,7 +35,7 @@ pub const DEVICE_ASSERT: Signature = Signature {
         "block: [ & thread: [ & Assertion",
     ],
     fault: Some(Fault::Job),
-    gpu: Gpu::Asynchronous,
+    gpu: GpuRelation::Asynchronous,
     cause: "a kernel was given a value that it does not accept, most often an index out of range",
     hint: "check labels, token ids and other indices against the sizes that they index; the same step on \
            the CPU names the bad value",
@@ -120,9 +120,9 @@ pub const SIGNATURES: &[&Signature] = &[
             "an illegal instruction was encountered",
             "unspecified launch failure",
         ],
-        role: Role::Symptom,
-        yields_to: &["gpu-fault", "device-assert"],
-        gpu: Gpu::Asynchronous,
+        role: ErrorRole::Symptom,
+        explained_by: &["gpu-fault", "device-assert"],
+        gpu: GpuRelation::Asynchronous,
         cause: "a kernel crashed: a bad index, a tensor on another GPU or a bug in an extension, more \
                 rarely a failing GPU",
         hint: "find the kernel with launch blocking, then run it under `compute-sanitizer`; if it happens on \
@@ -143,8 +143,8 @@ pub const SIGNATURES: &[&Signature] = &[
             "Unable to find a valid cuDNN algorithm",
             "unable to find an engine to execute this computation",
         ],
-        role: Role::Symptom,
-        gpu: Gpu::Asynchronous,
+        role: ErrorRole::Symptom,
+        gpu: GpuRelation::Asynchronous,
         cause: "cuBLAS, cuDNN or a library like them failed; usually the GPU had no memory left for it, or \
                 an earlier kernel had crashed",
         hint: "try a smaller batch, then launch blocking; if the very first call fails, take other CUDA \
@@ -155,8 +155,8 @@ pub const SIGNATURES: &[&Signature] = &[
         code: "cuda-error",
         heading: "Any other CUDA error",
         patterns: &["CUDA error: ", "cuda runtime error (", "CUDA driver error: ", "Triton Error [CUDA]"],
-        role: Role::Symptom,
-        gpu: Gpu::Asynchronous,
+        role: ErrorRole::Symptom,
+        gpu: GpuRelation::Asynchronous,
         cause: "a CUDA call failed, and its error does not say why",
         hint: "find the call with launch blocking; `gpulaunch check --smoke` shows whether the GPUs compute",
         ..CAUSE

@@ -2,7 +2,7 @@
 
 use libc::{SIGABRT, SIGBUS, SIGFPE, SIGHUP, SIGILL, SIGINT, SIGKILL, SIGSEGV, SIGTERM, SIGUSR1, SIGUSR2};
 
-use super::{CAUSE, Role, Signature};
+use super::signature::{CAUSE, ErrorRole, Signature};
 use crate::model::finding::Fault;
 
 pub const HOST_OOM: Signature = Signature {
@@ -36,8 +36,8 @@ pub const KILLED: Signature = Signature {
     heading: "exitcode: -9, Signal 9 (SIGKILL), or DataLoader worker is killed by signal: Killed",
     patterns: &["killed by signal: Killed"],
     signals: &[SIGKILL],
-    role: Role::Symptom,
-    yields_to: &["host-oom"],
+    role: ErrorRole::Symptom,
+    explained_by: &["host-oom"],
     cause: "SIGKILL ended a process from outside; most often the kernel sends it when host memory (RAM) \
             runs out",
     hint: "look for an OOM kill in `dmesg` or `sacct -o State,MaxRSS`; if so, ask for more memory (`--mem`) \
@@ -74,7 +74,7 @@ pub const LOADER_WORKER_DIED: Signature = Signature {
         "DataLoader worker is killed",
         "Pin memory thread exited unexpectedly",
     ],
-    role: Role::Symptom,
+    role: ErrorRole::Symptom,
     cause: "a DataLoader worker died without saying why",
     hint: "run with `num_workers=0` to see the error in the main process; if it then goes away, suspect \
            host memory and /dev/shm",
@@ -99,8 +99,8 @@ pub const SIGNATURES: &[&Signature] = &[
         code: "shared-tensor-lost",
         heading: "unable to open shared memory object </torch_1234_5678> in read-write mode",
         patterns: &["unable to open shared memory object", "could not unlink the shared memory file"],
-        role: Role::Symptom,
-        yields_to: &["open-files", "shared-memory"],
+        role: ErrorRole::Symptom,
+        explained_by: &["open-files", "shared-memory"],
         cause: "torch lost a tensor that it shares through /dev/shm: the limit on open files ran out, or \
                 something deleted the file",
         hint: "raise the limit with `ulimit -n 65536`; systemd empties /dev/shm when your last session on \
@@ -139,7 +139,7 @@ pub const SIGNATURES: &[&Signature] = &[
         heading: "Segmentation fault, or exitcode: -11",
         patterns: &["killed by signal: Segmentation fault & DataLoader", "Unexpected segmentation fault"],
         signals: &[SIGSEGV, SIGILL, SIGFPE, SIGABRT],
-        role: Role::Symptom,
+        role: ErrorRole::Symptom,
         cause: "native code crashed: an extension, a library below torch, or torch itself",
         hint: "`PYTHONFAULTHANDLER=1` prints the Python stack at the crash; rebuild extensions against the \
                installed torch",
@@ -168,8 +168,8 @@ pub const SIGNATURES: &[&Signature] = &[
         code: "time-limit",
         heading: "CANCELLED DUE TO TIME LIMIT",
         patterns: &["DUE TO TIME LIMIT", "TERM_RUNLIMIT", "job killed: walltime"],
-        role: Role::Evicted,
-        yields_to: &["extension-lock", "grace-expired"],
+        role: ErrorRole::EndedByScheduler,
+        explained_by: &["extension-lock", "grace-expired"],
         cause: "the job reached its time limit",
         hint: "ask for more with `--time`, or save a checkpoint on the warning that \
                `#SBATCH --signal=USR1@300` sends, and resume from it",
@@ -179,8 +179,8 @@ pub const SIGNATURES: &[&Signature] = &[
         code: "preempted",
         heading: "CANCELLED DUE TO PREEMPTION",
         patterns: &["DUE TO PREEMPTION", "DUE TO JOB REQUEUE"],
-        role: Role::Evicted,
-        yields_to: &["grace-expired"],
+        role: ErrorRole::EndedByScheduler,
+        explained_by: &["grace-expired"],
         cause: "SLURM took the job's nodes back: it was preempted or requeued",
         hint: "save a checkpoint on SIGTERM, and submit with `--requeue` to resume from it",
         ..CAUSE
@@ -189,7 +189,7 @@ pub const SIGNATURES: &[&Signature] = &[
         code: "grace-expired",
         heading: "Unable to shutdown process via Signals.SIGTERM, forcefully exiting via Signals.SIGKILL",
         patterns: &["forcefully exiting via"],
-        role: Role::Stopped,
+        role: ErrorRole::Stopped,
         in_warnings: true,
         cause: "the job was told to stop, and torchrun killed workers that were still running 30 seconds \
                 later, so a checkpoint may be cut short",
@@ -209,8 +209,8 @@ pub const SIGNATURES: &[&Signature] = &[
             "killed by signal: Interrupt",
         ],
         signals: &[SIGTERM, SIGINT, SIGHUP],
-        role: Role::Stopped,
-        yields_to: &["extension-lock", "grace-expired", "host-oom"],
+        role: ErrorRole::Stopped,
+        explained_by: &["extension-lock", "grace-expired", "host-oom"],
         in_warnings: true,
         cause: "a signal from outside stopped the job: Ctrl-C (2), `scancel` or `kill` (15), or a terminal \
                 that was closed (1)",

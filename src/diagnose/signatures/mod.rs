@@ -2,29 +2,30 @@
 //!
 //! `docs/troubleshooting.md` is made from these tables.
 
+mod communication;
 mod gpu;
 mod host;
-mod peers;
 mod script;
 mod setup;
+mod signature;
 
 use std::sync::LazyLock;
 
 use aho_corasick::AhoCorasick;
 
 use crate::facts::gpu::Xid;
-use crate::model::finding::Fault;
 
+pub use self::communication::{HANG, LEFT_EARLY, STORE_GONE, WORKER_FAILED};
 pub use self::gpu::{CUDA_IN_FORK, DEVICE_ASSERT, GARBAGE_IN_FORK, GPU_FAULT};
 pub use self::host::{HOST_OOM, KILLED, LOADER_WORKER_DIED, SHARED_MEMORY};
-pub use self::peers::{HANG, LEFT_EARLY, STORE_GONE, WORKER_FAILED};
+pub use self::signature::{ErrorRole, GpuRelation, Signature};
 
 /// Where one text matches several signatures, the lower role wins, then the earlier entry.
-pub const CHAPTERS: &[(&str, &[&Signature])] = &[
+pub const SECTIONS: &[(&str, &[&Signature])] = &[
     ("On the GPU", gpu::SIGNATURES),
     ("Driver, devices and installation", setup::SIGNATURES),
     ("Host memory, limits and signals", host::SIGNATURES),
-    ("Between ranks", peers::SIGNATURES),
+    ("Between ranks", communication::SIGNATURES),
     ("In the script", script::SIGNATURES),
 ];
 
@@ -32,89 +33,9 @@ pub const CHAPTERS: &[(&str, &[&Signature])] = &[
 const AND: &str = " & ";
 const XID: &str = "Xid ";
 
-/// How much an error says about why the job failed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Role {
-    Cause,
-    /// This rank's own failure, but a cause that was printed near it says more.
-    Symptom,
-    /// It gave up waiting for another rank.
-    Timeout,
-    /// The scheduler ended the job, and said why.
-    Evicted,
-    /// Another rank went away.
-    PeerLost,
-    /// It was told to stop.
-    Stopped,
-    /// The last words of a rank that then stood still. Harmless where anything follows.
-    Stall,
-    /// A launcher's own exception, which only says that a worker failed.
-    Launcher,
-}
-
-impl Role {
-    /// Whether the rank that printed it is the one that went wrong.
-    pub fn is_own(self) -> bool {
-        self <= Self::Symptom
-    }
-}
-
-#[derive(Debug)]
-pub struct Signature {
-    pub code: &'static str,
-    /// The text that people search for.
-    pub heading: &'static str,
-    /// Any of these. Case and white space do not count, so wrapped lines match too.
-    pub patterns: &'static [&'static str],
-    /// Deaths by these signals mean it too.
-    pub signals: &'static [i32],
-    pub role: Role,
-    /// The codes that explain it better where they are in the same log. A symptom that names none
-    /// yields to every cause.
-    pub yields_to: &'static [&'static str],
-    /// It counts even in a line that calls itself a warning.
-    pub in_warnings: bool,
-    /// Who has to change, where the text alone says so.
-    pub fault: Option<Fault>,
-    pub gpu: Gpu,
-    pub cause: &'static str,
-    pub hint: &'static str,
-}
-
-/// What an error has to do with the GPU.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Gpu {
-    Unrelated,
-    /// A sick GPU can be behind it.
-    Suspect,
-    /// As `Suspect`, and CUDA reports it at some later call than the one that caused it.
-    Asynchronous,
-}
-
-/// The defaults of a table entry.
-const CAUSE: Signature = Signature {
-    code: "",
-    heading: "",
-    patterns: &[],
-    signals: &[],
-    role: Role::Cause,
-    yields_to: &[],
-    in_warnings: false,
-    fault: None,
-    gpu: Gpu::Unrelated,
-    cause: "",
-    hint: "",
-};
-
-impl PartialEq for Signature {
-    fn eq(&self, other: &Self) -> bool {
-        self.code == other.code
-    }
-}
-
 impl Signature {
     pub fn all() -> impl Iterator<Item = &'static Self> {
-        CHAPTERS.iter().flat_map(|(_, signatures)| signatures.iter().copied())
+        SECTIONS.iter().flat_map(|(_, signatures)| signatures.iter().copied())
     }
 
     pub fn named(code: &str) -> Option<&'static Self> {
@@ -138,13 +59,6 @@ impl Signature {
         let pattern = MATCHER.best(text)?;
         let shows = |line: &&str| MATCHER.parts_in(line).contains(&pattern.parts.start);
         Some((pattern.signature, text.lines().find(shows)))
-    }
-
-    pub fn is_explained_by(&self, other: &Self) -> bool {
-        match (self.role, self.yields_to) {
-            (Role::Symptom, []) => other.role == Role::Cause,
-            (_, codes) => codes.contains(&other.code),
-        }
     }
 }
 
@@ -186,7 +100,7 @@ impl Matcher {
         for signature in signatures {
             for pattern in signature.patterns {
                 let first = parts.len();
-                parts.extend(pattern.split(AND).map(squeezed));
+                parts.extend(pattern.split(AND).map(without_spaces));
                 patterns.push(Pattern { signature, parts: first..parts.len() });
             }
         }
@@ -194,7 +108,10 @@ impl Matcher {
     }
 
     fn parts_in(&self, text: &str) -> Vec<usize> {
-        self.parts.find_overlapping_iter(&squeezed(text)).map(|found| found.pattern().as_usize()).collect()
+        self.parts
+            .find_overlapping_iter(&without_spaces(text))
+            .map(|found| found.pattern().as_usize())
+            .collect()
     }
 
     fn best(&self, text: &str) -> Option<&Pattern> {
@@ -208,7 +125,7 @@ impl Matcher {
     }
 }
 
-fn squeezed(text: &str) -> Vec<u8> {
+fn without_spaces(text: &str) -> Vec<u8> {
     text.bytes().filter(|byte| !byte.is_ascii_whitespace()).map(|byte| byte.to_ascii_lowercase()).collect()
 }
 
@@ -230,7 +147,7 @@ mod tests {
     fn codes_are_unique_and_references_exist() {
         for signature in Signature::all() {
             assert_eq!(Signature::all().filter(|other| *other == signature).count(), 1, "{}", signature.code);
-            for code in signature.yields_to {
+            for code in signature.explained_by {
                 assert!(Signature::named(code).is_some(), "{code}");
             }
         }

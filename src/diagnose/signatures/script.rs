@@ -1,6 +1,6 @@
 //! Mistakes in a script that only show when it is run distributed.
 
-use super::{CAUSE, Signature};
+use super::signature::{CAUSE, Signature};
 use crate::model::finding::Fault;
 
 const MISTAKE: Signature = Signature { fault: Some(Fault::Job), ..CAUSE };

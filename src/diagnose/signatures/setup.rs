@@ -1,6 +1,6 @@
 //! Errors of the mask, the driver and the installation. Pre-flight catches most of them.
 
-use super::{CAUSE, Gpu, Role, Signature};
+use super::signature::{CAUSE, ErrorRole, GpuRelation, Signature};
 use crate::model::finding::Fault;
 
 pub const SIGNATURES: &[&Signature] = &[
@@ -124,7 +124,7 @@ pub const SIGNATURES: &[&Signature] = &[
             "CUDA driver initialization failed",
             "Failed to initialize NVML: Unknown Error",
         ],
-        gpu: Gpu::Suspect,
+        gpu: GpuRelation::PossibleCause,
         cause: "the driver failed without a reason: most often /dev/nvidia-uvm is missing or stale, as in a \
                 new container or after a suspend",
         hint: "`gpulaunch check` looks at the device files; run `nvidia-modprobe -u -c 0` on the host, or \
@@ -135,7 +135,7 @@ pub const SIGNATURES: &[&Signature] = &[
         code: "gpu-unavailable",
         heading: "CUDA-capable device(s) is/are busy or unavailable",
         patterns: &["busy or unavailable", "cudaErrorDevicesUnavailable"],
-        gpu: Gpu::Suspect,
+        gpu: GpuRelation::PossibleCause,
         cause: "the GPU refused a context: it is in exclusive mode and taken, or it needs a reset",
         hint: "`nvidia-smi` shows its compute mode and who holds it; let each rank touch only its own GPU",
         ..CAUSE
@@ -225,8 +225,8 @@ pub const SIGNATURES: &[&Signature] = &[
             "but torch.cuda.is_available() is False",
             "cudaErrorNoDevice",
         ],
-        role: Role::Symptom,
-        gpu: Gpu::Suspect,
+        role: ErrorRole::Symptom,
+        gpu: GpuRelation::PossibleCause,
         cause: "the process sees no GPU: CUDA_VISIBLE_DEVICES names none that is there, often because the \
                 script sets it itself, or the job was given no GPU or no driver",
         hint: "remove any assignment to CUDA_VISIBLE_DEVICES from the script; `gpulaunch check` shows what \

@@ -5,12 +5,12 @@ use std::time::{Duration, SystemTime};
 use libc::{SIGKILL, SIGSEGV, SIGTERM};
 
 use super::{cause, report};
-use crate::diagnose::{Context, exit_code, job};
+use crate::diagnose::{JobContext, exit_code, job};
 use crate::model::failure::Failure;
 use crate::model::outcome::Status::{Code, Signal};
 use crate::model::outcome::{Ending, Outcome, RankEnd, Status, TailLine};
 
-const PEER_LOST: &str = "RuntimeError: Connection closed by peer [127.0.0.1]:4022";
+const CONNECTION_LOST: &str = "RuntimeError: Connection closed by peer [127.0.0.1]:4022";
 const OOM: &str = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB.";
 
 fn at(second: u64) -> SystemTime {
@@ -61,7 +61,7 @@ impl RankEnd {
 fn diagnose(ending: Ending, ranks: Vec<RankEnd>) -> (Option<Failure>, u8) {
     let outcome = Outcome { ending, ranks };
     let rerun = "gpulaunch --launch-blocking --nproc-per-node 2 train.py --name 'my run'";
-    (job(&outcome, &Context { rerun, launch_blocking: false }), exit_code(&outcome))
+    (job(&outcome, &JobContext { rerun, launch_blocking: false }), exit_code(&outcome))
 }
 
 pub fn failed(ranks: Vec<RankEnd>) -> Failure {
@@ -78,17 +78,17 @@ fn assert_blames_rank_1(ranks: [RankEnd; 2], expected: &str, code: u8) {
 
 #[test]
 fn the_culprit_may_exit_last() {
-    let peer = || rank(0, Code(1), 12).raising(11, PEER_LOST);
-    assert_blames_rank_1([peer(), rank(1, Code(3), 15).told_to_stop(12).raising(10, OOM)], "cuda-oom", 3);
-    assert_blames_rank_1([peer(), stopped(1, 12).raising(10, OOM)], "cuda-oom", 1);
+    let waiting = || rank(0, Code(1), 12).raising(11, CONNECTION_LOST);
+    assert_blames_rank_1([waiting(), rank(1, Code(3), 15).told_to_stop(12).raising(10, OOM)], "cuda-oom", 3);
+    assert_blames_rank_1([waiting(), stopped(1, 12).raising(10, OOM)], "cuda-oom", 1);
     assert_blames_rank_1(
-        [peer(), stopped(1, 12).raising(10, OOM).printing(10, "closing files")],
+        [waiting(), stopped(1, 12).raising(10, OOM).printing(10, "closing files")],
         "cuda-oom",
         1,
     );
-    assert_blames_rank_1([peer(), rank(1, Code(1), 14).told_to_stop(12).raising(13, OOM)], "cuda-oom", 1);
-    assert_blames_rank_1([peer(), rank(1, Signal(SIGSEGV), 13).told_to_stop(12)], "native-crash", 139);
-    assert_blames_rank_1([peer(), rank(1, Code(7), 13).told_to_stop(12)], "unknown", 7);
+    assert_blames_rank_1([waiting(), rank(1, Code(1), 14).told_to_stop(12).raising(13, OOM)], "cuda-oom", 1);
+    assert_blames_rank_1([waiting(), rank(1, Signal(SIGSEGV), 13).told_to_stop(12)], "native-crash", 139);
+    assert_blames_rank_1([waiting(), rank(1, Code(7), 13).told_to_stop(12)], "unknown", 7);
 }
 
 #[test]
@@ -133,7 +133,7 @@ fn an_exception_that_was_logged_hours_ago_does_not_explain_a_timeout() {
 #[test]
 fn a_rank_that_someone_else_stopped_is_blamed() {
     assert_blames_rank_1(
-        [rank(0, Code(1), 12).raising(11, PEER_LOST), rank(1, Signal(SIGTERM), 12)],
+        [rank(0, Code(1), 12).raising(11, CONNECTION_LOST), rank(1, Signal(SIGTERM), 12)],
         "stopped",
         143,
     );
@@ -156,7 +156,7 @@ fn what_our_sigterm_causes_is_not_blamed() {
     let handler = rank(0, Code(1), 13).told_to_stop(12).raising(13, "RuntimeError: told to stop");
     assert_blames_rank_1([handler, rank(1, Code(4), 12)], "unknown", 4);
     let on_request = rank(0, Code(143), 13).told_to_stop(12);
-    assert_blames_rank_1([on_request, rank(1, Code(1), 12).raising(11, PEER_LOST)], "peer-lost", 1);
+    assert_blames_rank_1([on_request, rank(1, Code(1), 12).raising(11, CONNECTION_LOST)], "peer-lost", 1);
 }
 
 #[test]
@@ -164,7 +164,7 @@ fn a_rank_that_finished_early_is_named() {
     let store = rank(1, Code(1), 12).raising(11, "torch.distributed.DistNetworkError: Broken pipe");
     assert_blames_rank_1([rank(0, Code(0), 10), store], "store-gone", 1);
     assert_blames_rank_1(
-        [rank(0, Code(0), 10), rank(1, Code(1), 12).raising(11, PEER_LOST)],
+        [rank(0, Code(0), 10), rank(1, Code(1), 12).raising(11, CONNECTION_LOST)],
         "left-early",
         1,
     );
@@ -208,11 +208,11 @@ fn a_hang_is_reported_with_what_explains_it() {
 #[test]
 fn the_report_of_a_device_assert() {
     let assertion = "/pytorch/Loss.cu:245: kernel: block: [0,0,0], thread: [2,0,0] Assertion `t >= 0 && t < n_classes` failed.";
-    let culprit = rank(1, Code(1), 11)
+    let failing = rank(1, Code(1), 11)
         .printing(9, assertion)
         .raising(10, "RuntimeError: CUDA error: device-side assert triggered");
-    let peer = rank(0, Code(1), 11).raising(11, PEER_LOST);
-    insta::assert_snapshot!(report(&failed(vec![peer, culprit, stopped(2, 11), stopped(3, 11)])), @r"
+    let waiting = rank(0, Code(1), 11).raising(11, CONNECTION_LOST);
+    insta::assert_snapshot!(report(&failed(vec![waiting, failing, stopped(2, 11), stopped(3, 11)])), @r"
     gpulaunch: rank 1 on node1 (GPU 1) failed first and exited with code 1
       error: RuntimeError: CUDA error: device-side assert triggered
          at: train.py:9, in <module>
@@ -229,8 +229,8 @@ fn the_report_of_a_device_assert() {
 
 #[test]
 fn the_report_of_an_unknown_failure() {
-    let culprit = rank(0, Code(3), 11).printing(9, "\x1b[32mreading\x1b[0m\n10%\r90%\nno \x07shards");
-    insta::assert_snapshot!(report(&failed(vec![culprit])), @r"
+    let failing = rank(0, Code(3), 11).printing(9, "\x1b[32mreading\x1b[0m\n10%\r90%\nno \x07shards");
+    insta::assert_snapshot!(report(&failed(vec![failing])), @r"
     gpulaunch: rank 0 on node1 (GPU 0) exited with code 3
      output: reading
              90%

@@ -26,15 +26,15 @@ const REAL: &[(&str, &str)] = &[
     ),
 ];
 
-struct Case {
+struct LogCase {
     name: String,
     expected: String,
     text: String,
 }
 
-fn cases() -> Vec<Case> {
+fn cases() -> Vec<LogCase> {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/diagnose");
-    let case = |name: &str, expected: &str, text: &str| Case {
+    let case = |name: &str, expected: &str, text: &str| LogCase {
         name: name.into(),
         expected: expected.into(),
         text: text.into(),
@@ -53,10 +53,10 @@ fn cases() -> Vec<Case> {
 }
 
 /// Checks every case after `disguise`, and lists all that fail.
-fn check_all(disguise: impl Fn(&str) -> Vec<u8>) {
+fn check_all(transform: impl Fn(&str) -> Vec<u8>) {
     let mut wrong = Vec::new();
     for case in cases() {
-        let found = log(disguise(&case.text).as_slice()).unwrap();
+        let found = log(transform(&case.text).as_slice()).unwrap();
         let report = found.as_ref().map(report).unwrap_or_default();
         let holds = |expectation: &&str| match (expectation.split_once('=').unwrap(), &found) {
             (("cause", code), _) => found.as_ref().map_or("healthy", cause) == code,
@@ -169,9 +169,9 @@ fn debug_output_between_a_traceback_and_the_exit_hides_nothing() {
 
 #[test]
 fn a_failure_in_the_middle_of_a_flood_is_found() {
-    let flood = |lines| "killed 3\n".repeat(lines);
+    let repeats = |lines| "killed 3\n".repeat(lines);
     let failure = "[rank2]: Traceback (most recent call last):\n[rank2]:   File \"t.py\", line 1, in <module>\n[rank2]: KeyError: 1\n";
-    let text = [&flood(105_000), failure, &flood(3000), &"n1 NCCL INFO\n".repeat(90_000)].concat();
+    let text = [&repeats(105_000), failure, &repeats(3000), &"n1 NCCL INFO\n".repeat(90_000)].concat();
     assert_eq!(log(text.as_bytes()).unwrap().unwrap().log_line, Some(105_001));
 }
 
@@ -192,9 +192,9 @@ fn only_the_last_run_in_a_log_counts() {
 fn a_flood_of_consequences_does_not_hide_the_cause() {
     let failed =
         |rank, error| format!("[rank{rank}]: Traceback (most recent call last):\n[rank{rank}]: {error}\n");
-    let flood: String =
+    let repeats: String =
         (0..3000).map(|rank| failed(rank, "RuntimeError: Connection closed by peer")).collect();
-    let failure = log((flood + &failed(3000, "KeyError: 'x'")).as_bytes()).unwrap().unwrap();
+    let failure = log((repeats + &failed(3000, "KeyError: 'x'")).as_bytes()).unwrap().unwrap();
     assert_eq!(failure.rank, Some(3000));
 }
 

@@ -4,7 +4,7 @@ use std::fmt::Write;
 use std::fs;
 
 use super::report;
-use crate::diagnose::signatures::{CHAPTERS, Signature};
+use crate::diagnose::signatures::{SECTIONS, Signature};
 use crate::model::failure::Failure;
 
 const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/troubleshooting.md");
@@ -14,7 +14,7 @@ const MARK: &str =
 
 fn sections() -> String {
     let mut page = String::new();
-    for (title, signatures) in CHAPTERS {
+    for (title, signatures) in SECTIONS {
         write!(page, "\n## {title}\n").unwrap();
         for Signature { code, heading, cause, hint, .. } in *signatures {
             write!(page, "\n### {heading}\n\n- Cause (`{code}`): {cause}.\n- Try: {hint}.\n").unwrap();

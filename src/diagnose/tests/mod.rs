@@ -1,7 +1,7 @@
 mod jobs;
 mod logs;
 mod manual;
-mod verdicts;
+mod node_evidence;
 
 use crate::model::failure::Failure;
 

@@ -14,12 +14,12 @@ use cudarc::driver::{DriverError, result};
 use libloading::Library;
 use uuid::Uuid;
 
-use super::Device;
+use super::inventory::Device;
 
 /// The name that the CUDA runtime, and so each worker, asks the loader for.
 const DRIVER: &str = "libcuda.so.1";
 /// The name that cudarc tries first, which a toolkit's stub has too.
-pub const FIRST_CHOICE: &str = "libcuda.so";
+pub const FIRST_TRIED_NAME: &str = "libcuda.so";
 
 type Init = unsafe extern "C" fn(u32) -> u32;
 
@@ -37,7 +37,7 @@ fn check(result: sys::CUresult) -> Result<(), Error> {
     Ok(result.result()?)
 }
 
-pub enum Unusable {
+pub enum LoadFailure {
     /// With the loader's complaint, unless there is simply no such file.
     Unloadable(Option<String>),
     /// cudarc found another library than the workers would, which is this one.
@@ -51,7 +51,7 @@ pub struct Cuda {
 }
 
 impl Cuda {
-    pub fn load() -> Result<Self, Unusable> {
+    pub fn load() -> Result<Self, LoadFailure> {
         // SAFETY: loading runs the library's constructors, which is what a probe process is for.
         let library = unsafe { Library::new(DRIVER) }.map_err(unloadable)?;
         // SAFETY: this is `cuInit`'s signature, and the library is never unloaded.
@@ -62,7 +62,7 @@ impl Cuda {
         let is_the_same =
             unsafe { symbol::<Init>("cuInit") }.is_some_and(|other| ptr::fn_addr_eq(init, other));
         match path {
-            Some(path) if !is_the_same => Err(Unusable::Shadowed(path)),
+            Some(path) if !is_the_same => Err(LoadFailure::Shadowed(path)),
             path => Ok(Self { path, init }),
         }
     }
@@ -112,10 +112,10 @@ unsafe fn symbol<F: Copy>(name: &str) -> Option<F> {
     unsafe { sys::culib().get::<F>(name) }.ok().map(|function| *function)
 }
 
-fn unloadable(error: libloading::Error) -> Unusable {
-    let complaint = std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string);
-    let is_absent = complaint.starts_with(DRIVER) && complaint.ends_with("No such file or directory");
-    Unusable::Unloadable((!is_absent).then_some(complaint))
+fn unloadable(error: libloading::Error) -> LoadFailure {
+    let loader_error = std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string);
+    let is_absent = loader_error.starts_with(DRIVER) && loader_error.ends_with("No such file or directory");
+    LoadFailure::Unloadable((!is_absent).then_some(loader_error))
 }
 
 fn file_holding(address: *const c_void) -> Option<PathBuf> {
@@ -173,7 +173,7 @@ impl Gpu {
         Ok(unsafe { result::device::get_attribute(self.0, attribute) }?.cast_unsigned())
     }
 
-    pub fn reaches(self, peer: Self) -> Result<bool, Error> {
+    pub fn can_access(self, peer: Self) -> Result<bool, Error> {
         let mut can = 0;
         // SAFETY: it writes one integer.
         check(unsafe { sys::cuDeviceCanAccessPeer(&raw mut can, self.0, peer.0) })?;

@@ -33,7 +33,7 @@ pub enum NvmlState {
 
 impl NvmlState {
     /// Why a GPU's health is unknown in this state.
-    pub(super) fn excuse(&self) -> &'static str {
+    pub(super) fn reason_unknown(&self) -> &'static str {
         match self {
             Self::NotAsked => "NVML was not asked",
             Self::Missing => "there is no NVML library",
@@ -157,13 +157,15 @@ pub enum Slowdown {
 pub struct Usage {
     pub used_bytes: Option<u64>,
     /// Compute processes. From inside a container, those outside it may be left out.
-    pub processes: Option<Vec<Occupant>>,
+    pub processes: Option<Vec<GpuProcess>>,
     /// It drives a screen or has graphics clients, which take memory too.
     pub draws: bool,
 }
 
+pub use GpuProcess as Occupant; // OLD NAME
+
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Occupant {
+pub struct GpuProcess {
     pub pid: u32,
     /// Absent where `pid` cannot be shown to mean the same process in our own PID namespace.
     pub name: Option<String>,

@@ -15,7 +15,7 @@ use nvml_wrapper::{Device, Nvml};
 use nvml_wrapper_sys::bindings::{self as sys, field_id};
 
 use super::health::{
-    ComputeMode, Fabric, Health, Instance, MemoryHealth, NvmlState, Occupant, Recovery, Slowdown, Usage,
+    ComputeMode, Fabric, GpuProcess, Health, Instance, MemoryHealth, NvmlState, Recovery, Slowdown, Usage,
 };
 
 /// The kernel gives the first PID namespace this fixed inode.
@@ -35,7 +35,7 @@ impl Library {
 
     /// Reads the GPUs side by side and hands each over as it is done, so one that hangs costs
     /// only its own readings.
-    pub fn survey(&self, report: impl Fn(Health) + Sync) -> Result<(), NvmlState> {
+    pub fn read_health(&self, report: impl Fn(Health) + Sync) -> Result<(), NvmlState> {
         let count = self.0.device_count().map_err(not_started)?;
         thread::scope(|scope| {
             for index in 0..count {
@@ -196,12 +196,16 @@ fn fabric(device: &Device<'_>) -> Result<Option<Fabric>, NvmlError> {
 }
 
 fn slowdowns(reasons: ThrottleReasons) -> Vec<Slowdown> {
-    let brakes = [
+    let known_reasons = [
         (ThrottleReasons::HW_SLOWDOWN, Slowdown::Hardware),
         (ThrottleReasons::HW_THERMAL_SLOWDOWN, Slowdown::Thermal),
         (ThrottleReasons::HW_POWER_BRAKE_SLOWDOWN, Slowdown::PowerBrake),
     ];
-    brakes.into_iter().filter(|(bit, _)| reasons.contains(*bit)).map(|(_, slowdown)| slowdown).collect()
+    known_reasons
+        .into_iter()
+        .filter(|(bit, _)| reasons.contains(*bit))
+        .map(|(_, slowdown)| slowdown)
+        .collect()
 }
 
 fn instances(device: &Device<'_>) -> Result<Option<Vec<Instance>>, NvmlError> {
@@ -217,14 +221,14 @@ fn instances(device: &Device<'_>) -> Result<Option<Vec<Instance>>, NvmlError> {
 fn usage(device: &Device<'_>) -> Result<Usage, NvmlError> {
     let processes =
         known(device.running_compute_processes().or_else(|_| device.running_compute_processes_v2()))?;
-    let occupants = processes.map(|processes| {
+    let listed = processes.map(|processes| {
         let bytes = |memory| if let UsedGpuMemory::Used(bytes) = memory { Some(bytes) } else { None };
-        let occupant = |pid, bytes| Occupant { pid, name: process_name(pid), bytes };
-        processes.into_iter().map(|process| occupant(process.pid, bytes(process.used_gpu_memory))).collect()
+        let entry = |pid, bytes| GpuProcess { pid, name: process_name(pid), bytes };
+        processes.into_iter().map(|process| entry(process.pid, bytes(process.used_gpu_memory))).collect()
     });
     let draws = device.is_display_active().unwrap_or(false)
         || device.running_graphics_processes_count().is_ok_and(|clients| clients > 0);
-    Ok(Usage { used_bytes: used_bytes(device)?, processes: occupants, draws })
+    Ok(Usage { used_bytes: used_bytes(device)?, processes: listed, draws })
 }
 
 /// The older query counts the driver's own reserve as used on the drivers that have the newer one.

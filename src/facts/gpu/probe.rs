@@ -14,88 +14,46 @@ use std::{io, panic, thread};
 use nix::sys::prctl;
 use nix::sys::resource::{Resource, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
-use serde::{Deserialize, Serialize};
 
-use super::cuda::{self, Cuda, Gpu, Unusable};
-use super::exercise::{self, Event};
-use super::health::{Health, NvmlState};
-use super::{Device, nvml};
+use super::cuda::{self, Cuda, Gpu, LoadFailure};
+use super::health::NvmlState;
+use super::protocol::{ProbeMessage, ProbeTask};
+use super::{nvml, smoke_runner};
 use crate::model::exit;
 use crate::sys::descriptors;
 
-/// The first argument that makes this binary a probe.
-pub const PROBE_ARGUMENT: &str = "__probe";
-
 /// How long the probe keeps the driver open for the workers: enough to import torch from a slow disk.
-const LINGER: Duration = Duration::from_secs(20);
-
-#[derive(Clone, Copy, Debug)]
-pub enum Task {
-    Devices,
-    Health,
-    Exercise,
-}
-
-impl Task {
-    const ALL: [Self; 3] = [Self::Devices, Self::Health, Self::Exercise];
-
-    pub fn argument(self) -> &'static str {
-        match self {
-            Self::Devices => "cuda",
-            Self::Health => "nvml",
-            Self::Exercise => "smoke",
-        }
-    }
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub enum Message {
-    Loaded {
-        path: Option<String>,
-        cuda: Option<(u32, u32)>,
-    },
-    Unloadable {
-        complaint: Option<String>,
-    },
-    Shadowed {
-        driver: OsString,
-    },
-    Devices(Result<Vec<Device>, u32>),
-    DriverVersion(Option<String>),
-    Health(Box<Health>),
-    /// NVML's last message.
-    Surveyed(NvmlState),
-    Exercise(Event),
-    Panicked(String),
-}
+const IDLE_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// Runs the task named by the last argument.
 pub fn probe_main(arguments: &[OsString]) -> u8 {
-    let named = |task: &Task| arguments.last().is_some_and(|last| last == task.argument());
-    let Some(task) = Task::ALL.into_iter().find(named) else { return exit::USAGE };
+    let named = |task: &ProbeTask| arguments.last().is_some_and(|last| last == task.argument());
+    let Some(task) = ProbeTask::ALL.into_iter().find(named) else { return exit::USAGE };
     // SAFETY: nothing else in a probe uses standard input.
     let launcher = unsafe { UnixStream::from_raw_fd(libc::STDIN_FILENO) };
     if launcher.local_addr().is_err() {
         return exit::USAGE;
     }
-    stand_apart();
+    isolate();
     panic::set_hook(Box::new(|panic| {
-        send(&Message::Panicked(panic.payload_as_str().unwrap_or("?").to_owned()))
+        send(&ProbeMessage::Panicked(panic.payload_as_str().unwrap_or("?").to_owned()))
     }));
     thread::spawn(move || match task {
-        Task::Devices => with_cuda(|_, _| {}),
-        Task::Exercise => {
-            with_cuda(|cuda, gpus| exercise::run(cuda, gpus, &|event| send(&Message::Exercise(event))))
+        ProbeTask::Devices => with_cuda(|_, _| {}),
+        ProbeTask::SmokeTest => with_cuda(|cuda, gpus| {
+            smoke_runner::run(cuda, gpus, &|event| send(&ProbeMessage::SmokeTest(event)))
+        }),
+        ProbeTask::Health => {
+            send(&ProbeMessage::NvmlFinished(read_health().err().unwrap_or(NvmlState::Ready)))
         }
-        Task::Health => send(&Message::Surveyed(survey().err().unwrap_or(NvmlState::Ready))),
     });
-    await_dismissal(&launcher);
+    wait_for_release(&launcher);
     // SAFETY: it only ends the process. `exit` would run the driver's own handlers, which can hang.
     unsafe { libc::_exit(exit::SUCCESS.into()) }
 }
 
 /// A probe that cannot be killed must not keep a pipe of the launcher's open, nor a crash leave a core file.
-fn stand_apart() {
+fn isolate() {
     // SAFETY: no other thread runs yet, and nothing here owns a descriptor above 2.
     unsafe { descriptors::close_inherited() };
     // A scheduler may send its warnings to every process of the job.
@@ -105,15 +63,15 @@ fn stand_apart() {
 }
 
 /// Returns when the launcher has gone, or a fixed while after it has sent a byte.
-fn await_dismissal(mut launcher: &UnixStream) {
-    while launcher.read_exact(&mut [0]).is_ok() && launcher.set_read_timeout(Some(LINGER)).is_ok() {}
+fn wait_for_release(mut launcher: &UnixStream) {
+    while launcher.read_exact(&mut [0]).is_ok() && launcher.set_read_timeout(Some(IDLE_TIMEOUT)).is_ok() {}
 }
 
-fn send(message: &Message) {
+fn send(message: &ProbeMessage) {
     static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
     let Ok(mut line) = serde_json::to_vec(message) else { return };
     line.push(b'\n');
-    let _turn = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
+    let _lock = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
     let _ = nix::unistd::dup(io::stdin()).map(|socket| UnixStream::from(socket).write_all(&line));
 }
 
@@ -121,21 +79,23 @@ fn send(message: &Message) {
 fn with_cuda(more: impl FnOnce(&Cuda, &[Gpu])) {
     let cuda = match Cuda::load() {
         Ok(cuda) => cuda,
-        Err(Unusable::Unloadable(complaint)) => return send(&Message::Unloadable { complaint }),
-        Err(Unusable::Shadowed(driver)) => return send(&Message::Shadowed { driver: driver.into() }),
+        Err(LoadFailure::Unloadable(loader_error)) => {
+            return send(&ProbeMessage::Unloadable { loader_error });
+        }
+        Err(LoadFailure::Shadowed(driver)) => return send(&ProbeMessage::Shadowed { driver: driver.into() }),
     };
     let path = cuda.path.as_ref().map(|path| path.display().to_string());
-    send(&Message::Loaded { path, cuda: cuda.version() });
+    send(&ProbeMessage::Loaded { path, cuda: cuda.version() });
     let gpus = cuda.gpus();
     let devices = gpus.clone().and_then(|gpus| gpus.into_iter().map(Gpu::describe).collect());
-    send(&Message::Devices(devices.map_err(|cuda::Error(code)| code)));
+    send(&ProbeMessage::Devices(devices.map_err(|cuda::Error(code)| code)));
     if let Ok(gpus) = gpus {
         more(&cuda, &gpus);
     }
 }
 
-fn survey() -> Result<(), NvmlState> {
+fn read_health() -> Result<(), NvmlState> {
     let library = nvml::Library::start()?;
-    send(&Message::DriverVersion(library.driver_version()));
-    library.survey(|health| send(&Message::Health(Box::new(health))))
+    send(&ProbeMessage::DriverVersion(library.driver_version()));
+    library.read_health(|health| send(&ProbeMessage::Health(Box::new(health))))
 }

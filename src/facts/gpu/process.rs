@@ -17,38 +17,39 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use tempfile::TempDir;
 
-use super::probe::{Message, PROBE_ARGUMENT, Task};
-use super::{Driver, cuda};
+use super::cuda;
+use super::inventory::Driver;
+use super::protocol::{PROBE_ARGUMENT, ProbeMessage, ProbeTask};
 
 /// Variables to set for a probe, or with `None` to remove.
-pub type Changes = Vec<(&'static str, Option<OsString>)>;
+pub type VariableChanges = Vec<(&'static str, Option<OsString>)>;
 
 const LIBRARY_PATH: &str = "LD_LIBRARY_PATH";
 
 /// Why a probe has no more to say.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Ended {
+pub enum ProbeFailure {
     Crashed(String),
-    Silent,
+    TimedOut,
 }
 
-impl Ended {
-    pub fn out_of_turn() -> Self {
+impl ProbeFailure {
+    pub fn unexpected_message() -> Self {
         Self::Crashed("answered out of turn".to_owned())
     }
 }
 
-impl From<io::Error> for Ended {
+impl From<io::Error> for ProbeFailure {
     fn from(error: io::Error) -> Self {
         Self::Crashed(format!("could not be started: {error}"))
     }
 }
 
-impl From<Ended> for Driver {
-    fn from(ended: Ended) -> Self {
+impl From<ProbeFailure> for Driver {
+    fn from(ended: ProbeFailure) -> Self {
         match ended {
-            Ended::Crashed(how) => Self::Crashed { how },
-            Ended::Silent => Self::Silent,
+            ProbeFailure::Crashed(how) => Self::Crashed { how },
+            ProbeFailure::TimedOut => Self::Silent,
         }
     }
 }
@@ -64,11 +65,11 @@ pub struct Probe {
 
 impl Probe {
     /// It gets its own process group, so that a Ctrl-C cannot pass for a crash of the driver.
-    pub fn start(task: Task, changes: &Changes) -> Result<Self, Ended> {
-        let (ours, theirs) = UnixStream::pair()?;
+    pub fn start(task: ProbeTask, changes: &VariableChanges) -> Result<Self, ProbeFailure> {
+        let (launcher_end, probe_end) = UnixStream::pair()?;
         let mut command = Command::new("/proc/self/exe");
         command.arg0("gpulaunch").args([PROBE_ARGUMENT, task.argument()]).process_group(0);
-        command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null());
+        command.stdin(OwnedFd::from(probe_end)).stdout(Stdio::null()).stderr(Stdio::null());
         for (name, value) in changes {
             match value {
                 Some(value) => command.env(name, value),
@@ -78,22 +79,22 @@ impl Probe {
         let (started, mut child) = (Instant::now(), command.spawn()?);
         let (pid, (exited, exit)) = (Pid::from_raw(child.id().cast_signed()), mpsc::channel());
         thread::Builder::new().spawn(move || exited.send(child.wait()))?;
-        Ok(Self { pid, exit, socket: BufReader::new(ours), started })
+        Ok(Self { pid, exit, socket: BufReader::new(launcher_end), started })
     }
 
     /// Starts a probe that uses CUDA, and returns it with its first message. Where cudarc would
     /// pick a toolkit's stub, it is started again with the real driver under the stub's name.
     pub fn start_on_driver(
-        task: Task,
-        changes: &Changes,
+        task: ProbeTask,
+        changes: &VariableChanges,
         deadline: Instant,
-    ) -> Result<(Self, Message), Ended> {
-        let first_message = |changes: &Changes| {
+    ) -> Result<(Self, ProbeMessage), ProbeFailure> {
+        let first_message = |changes: &VariableChanges| {
             let mut probe = Self::start(task, changes)?;
             probe.next(deadline).map(|message| (probe, message))
         };
         let driver = match first_message(changes)? {
-            (_, Message::Shadowed { driver }) => driver,
+            (_, ProbeMessage::Shadowed { driver }) => driver,
             started => return Ok(started),
         };
         let folder = folder_with_link(Path::new(&driver))?;
@@ -105,34 +106,34 @@ impl Probe {
     }
 
     /// The next message. One that has already arrived is returned even after the deadline.
-    pub fn next(&mut self, deadline: Instant) -> Result<Message, Ended> {
+    pub fn next(&mut self, deadline: Instant) -> Result<ProbeMessage, ProbeFailure> {
         let mut line = Vec::new();
-        let patience = deadline.saturating_duration_since(Instant::now()).max(Duration::from_millis(1));
-        self.socket.get_ref().set_read_timeout(Some(patience))?;
+        let wait = deadline.saturating_duration_since(Instant::now()).max(Duration::from_millis(1));
+        self.socket.get_ref().set_read_timeout(Some(wait))?;
         match self.socket.read_until(b'\n', &mut line) {
             Err(error) if error.kind() == ErrorKind::WouldBlock => {
                 // Its end of the socket is open, so the pid is still its own.
                 let _ = kill(self.pid, Signal::SIGKILL);
-                return Err(Ended::Silent);
+                return Err(ProbeFailure::TimedOut);
             }
             _ => {
                 tracing::debug!(after = ?self.started.elapsed(), "probe: {}", line.trim_ascii().escape_ascii())
             }
         }
         match serde_json::from_slice(&line) {
-            Ok(Message::Panicked(why)) => Err(Ended::Crashed(format!("failed: {why}"))),
+            Ok(ProbeMessage::Panicked(why)) => Err(ProbeFailure::Crashed(format!("failed: {why}"))),
             Ok(message) => Ok(message),
-            Err(_) => Err(Ended::Crashed(self.manner_of_death())),
+            Err(_) => Err(ProbeFailure::Crashed(self.describe_exit())),
         }
     }
 
     /// Starts the probe's last fixed while.
-    pub fn wind_down(&mut self) {
+    pub fn start_idle_timeout(&mut self) {
         let _ = self.socket.get_ref().write_all(&[0]);
     }
 
     /// The socket closes a little before the exit status is there.
-    fn manner_of_death(&self) -> String {
+    fn describe_exit(&self) -> String {
         let status = self.exit.recv_timeout(Duration::from_secs(1)).ok().and_then(Result::ok);
         match status.map(|status| (status.signal().map(Signal::try_from), status.code())) {
             Some((Some(Ok(signal)), _)) => format!("died of {signal}"),
@@ -147,7 +148,7 @@ fn folder_with_link(driver: &Path) -> io::Result<TempDir> {
     let inside = |parent: &Path| {
         let folder = tempfile::Builder::new().prefix("gpulaunch-").tempdir_in(parent)?;
         env::join_paths([folder.path()]).map_err(io::Error::other)?;
-        symlink(driver, folder.path().join(cuda::FIRST_CHOICE))?;
+        symlink(driver, folder.path().join(cuda::FIRST_TRIED_NAME))?;
         Ok(folder)
     };
     inside(&env::temp_dir()).or_else(|_: io::Error| inside(Path::new("/dev/shm")))

@@ -12,8 +12,10 @@ use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 use nix::sys::statvfs::statvfs;
 use nix::unistd::{Pid, SysconfVar, gethostname, sysconf};
 
+pub use self::collect as look; // OLD NAME
 pub use self::network::Interface;
-pub use self::ports::{Holder, has_closing_connections, port_holder};
+pub use self::ports::PortOwner as Holder; // OLD NAME
+pub use self::ports::{has_closing_connections, port_holder};
 use self::topology::Topology;
 use crate::request::Request;
 use crate::sys::file_limit;
@@ -60,7 +62,7 @@ impl Limit {
     }
 }
 
-pub fn look(request: &Request) -> Host {
+pub fn collect(request: &Request) -> Host {
     let sys = Path::new("/sys");
     let cpus = allowed_cpus();
     let selects_interfaces = request.environment.names().any(|name| name.ends_with("_SOCKET_IFNAME"));

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use nix::unistd::{Uid, User};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Holder {
+pub struct PortOwner {
     /// Their name, else their number.
     pub user: String,
     /// Its id and name, unless it is another user's or in another container.
@@ -14,12 +14,12 @@ pub struct Holder {
 }
 
 /// Walks every process's descriptors, so it is for a port already found taken.
-pub fn port_holder(port: u16) -> Option<Holder> {
+pub fn port_holder(port: u16) -> Option<PortOwner> {
     const LISTEN: &str = "0A";
     let (uid, inode) = socket(port, LISTEN)?;
     let user =
         User::from_uid(Uid::from_raw(uid)).ok().flatten().map_or_else(|| uid.to_string(), |user| user.name);
-    Some(Holder { user, process: owner(inode) })
+    Some(PortOwner { user, process: owner(inode) })
 }
 
 pub fn has_closing_connections(port: u16) -> bool {

@@ -45,10 +45,9 @@ fn groups(sys: &Path, allowed: &[usize], list_of: impl Fn(&Path) -> Option<PathB
     let mut groups = Vec::new();
     while let Some(cpu) = left.pop_first() {
         let list = list_of(&sys.join(format!("devices/system/cpu/cpu{cpu}")));
-        let companions = list.and_then(|list| cpu_list(&list, allowed)).unwrap_or_default();
-        groups.push(
-            [cpu].into_iter().chain(companions.into_iter().filter(|other| left.remove(other))).collect(),
-        );
+        let siblings = list.and_then(|list| cpu_list(&list, allowed)).unwrap_or_default();
+        groups
+            .push([cpu].into_iter().chain(siblings.into_iter().filter(|other| left.remove(other))).collect());
     }
     groups
 }

@@ -7,7 +7,7 @@ use crate::model::source::{Source, Sourced};
 use crate::request::{Request, Target};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Unusable {
+pub struct UnusableFile {
     pub path: Sourced<PathBuf>,
     /// Named among the script's arguments, whose meaning only the script knows for sure.
     pub is_argument: bool,
@@ -15,7 +15,10 @@ pub struct Unusable {
     pub syntax_error: Option<String>,
 }
 
-pub fn look(request: &Request) -> Option<Unusable> {
+pub use UnusableFile as Unusable; // OLD NAME
+pub use find_unusable as look; // OLD NAME
+
+pub fn find_unusable(request: &Request) -> Option<UnusableFile> {
     let path = request.deepspeed_file.clone().or_else(|| argument(request.target.as_ref()?))?;
     // Workers also take `none`, and the settings themselves as JSON or in base64.
     let text = path.value.to_string_lossy();
@@ -24,7 +27,7 @@ pub fn look(request: &Request) -> Option<Unusable> {
         return None;
     }
     let syntax_error = if path.value.exists() { Some(syntax_error(&path.value)?) } else { None };
-    Some(Unusable { path, is_argument: request.deepspeed_file.is_none(), syntax_error })
+    Some(UnusableFile { path, is_argument: request.deepspeed_file.is_none(), syntax_error })
 }
 
 /// transformers takes the file as `--deepspeed FILE`, and DeepSpeed as `--deepspeed_config FILE`.

@@ -13,7 +13,7 @@ const HEAD_BYTES: u64 = 1024;
 const TEXT_BYTES: u64 = 1 << 20;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Format {
+pub enum FileFormat {
     Binary,
     /// `argument` is the rest of the `#!` line. A carriage return stays, as it does for the kernel.
     Shebang {
@@ -21,11 +21,11 @@ pub enum Format {
         argument: String,
     },
     /// pip and uv start Python through `sh` where its path does not fit a `#!` line.
-    Trampoline,
+    PythonThroughShell,
     Other,
 }
 
-impl Format {
+impl FileFormat {
     pub fn of(path: &Path) -> Self {
         let head = read_at_most(path, HEAD_BYTES).unwrap_or_default();
         if head.starts_with("\x7fELF") {
@@ -35,7 +35,7 @@ impl Format {
             return Self::Other;
         };
         if rest.starts_with("'''exec'") {
-            return Self::Trampoline;
+            return Self::PythonThroughShell;
         }
         let blank = [' ', '\t'];
         let line = line.trim_matches(blank);
@@ -51,14 +51,14 @@ impl Format {
     }
 
     /// Whether Python could not make sense of it.
-    pub fn is_foreign(&self) -> bool {
+    pub fn is_not_python(&self) -> bool {
         match self {
             Self::Binary => true,
             Self::Shebang { interpreter, argument } => {
                 let mut words = argument.split_whitespace().chain([interpreter.as_str()]);
                 !words.any(|word| word.contains("python") || word == "uv")
             }
-            Self::Trampoline | Self::Other => false,
+            Self::PythonThroughShell | Self::Other => false,
         }
     }
 }

@@ -3,29 +3,36 @@
 use std::env;
 use std::path::{Path, PathBuf};
 
-use super::file::{self, Format};
-use super::{ActiveEnvironment, Obstacle};
+use super::command_error::CommandError;
+use super::file::{self, FileFormat};
 use crate::model::environment::Environment;
 
 /// What `execvp` searches when `PATH` is not set.
 const DEFAULT_PATH: &str = "/bin:/usr/bin";
 const PYTHON_NAMES: [&str; 2] = ["python", "python3"];
 
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ActiveEnvironment {
+    /// The variable that names it.
+    pub variable: &'static str,
+    pub python: PathBuf,
+}
+
 /// Everything outside the command line that decides what a name means.
-pub struct Surroundings<'a> {
+pub struct LookupContext<'a> {
     pub environment: &'a Environment,
     pub working_directory: PathBuf,
     /// The link that we were started through, then our own file.
     pub own_paths: Vec<PathBuf>,
 }
 
-impl<'a> Surroundings<'a> {
-    pub fn ours(environment: &'a Environment) -> Self {
+impl<'a> LookupContext<'a> {
+    pub fn of_launcher(environment: &'a Environment) -> Self {
         let working_directory = env::current_dir().unwrap_or_else(|_| ".".into());
-        let mut surroundings = Self { environment, working_directory, own_paths: Vec::new() };
-        let named = env::args_os().next().and_then(|name| surroundings.find(name.as_ref()));
-        surroundings.own_paths.extend(named.into_iter().chain(env::current_exe().ok()));
-        surroundings
+        let mut context = Self { environment, working_directory, own_paths: Vec::new() };
+        let named = env::args_os().next().and_then(|name| context.find(name.as_ref()));
+        context.own_paths.extend(named.into_iter().chain(env::current_exe().ok()));
+        context
     }
 
     pub fn absolute(&self, path: &Path) -> PathBuf {
@@ -53,24 +60,24 @@ impl<'a> Surroundings<'a> {
     }
 
     /// The interpreter for a script or a module.
-    pub fn python(&self) -> Result<PathBuf, Obstacle> {
+    pub fn python(&self) -> Result<PathBuf, CommandError> {
         if let Some(named) = self.environment.get_os("PYTHON_EXEC").filter(|name| !name.is_empty()) {
-            return self.find(named.as_ref()).ok_or_else(|| Obstacle::NoPythonExec(named.into()));
+            return self.find(named.as_ref()).ok_or_else(|| CommandError::NoPythonExec(named.into()));
         }
         let on_path = PYTHON_NAMES.iter().find_map(|name| self.find(name.as_ref()));
-        let preferred = self.active().map(|active| active.python).or_else(|| self.python_beside_us());
+        let preferred = self.active().map(|active| active.python).or_else(|| self.python_beside_launcher());
         match (preferred, on_path) {
-            (Some(preferred), Some(first)) if self.has_taken_over(&first, &preferred) => Ok(first),
-            (preferred, on_path) => preferred.or(on_path).ok_or(Obstacle::NoPython),
+            (Some(preferred), Some(first)) if self.takes_precedence(&first, &preferred) => Ok(first),
+            (preferred, on_path) => preferred.or(on_path).ok_or(CommandError::NoPython),
         }
     }
 
     /// Batch scripts and images often activate an environment only by putting it in front on `PATH`.
-    fn has_taken_over(&self, first_on_path: &Path, other: &Path) -> bool {
-        environment_of(first_on_path).is_some() && self.place_on_path(other).is_some()
+    fn takes_precedence(&self, first_on_path: &Path, other: &Path) -> bool {
+        environment_of(first_on_path).is_some() && self.position_on_path(other).is_some()
     }
 
-    fn place_on_path(&self, program: &Path) -> Option<usize> {
+    fn position_on_path(&self, program: &Path) -> Option<usize> {
         self.path_directories().position(|directory| Some(directory.as_path()) == program.parent())
     }
 
@@ -81,10 +88,10 @@ impl<'a> Surroundings<'a> {
             Some(ActiveEnvironment { variable, python })
         };
         let both = ["VIRTUAL_ENV", "CONDA_PREFIX"].into_iter().filter_map(named);
-        both.min_by_key(|active| self.place_on_path(&active.python).unwrap_or(usize::MAX))
+        both.min_by_key(|active| self.position_on_path(&active.python).unwrap_or(usize::MAX))
     }
 
-    fn python_beside_us(&self) -> Option<PathBuf> {
+    fn python_beside_launcher(&self) -> Option<PathBuf> {
         // pipx and `uv tool` give us an environment of our own, which holds nothing of the user's.
         let is_private = |bin: &Path| {
             ["pipx_metadata.json", "uv-receipt.toml"].iter().any(|name| bin.with_file_name(name).exists())
@@ -107,8 +114,8 @@ impl<'a> Surroundings<'a> {
     }
 
     /// The interpreter that `path` ends up as, unless it is a script that we cannot see through.
-    pub fn behind_shim(&self, path: &Path) -> Option<PathBuf> {
-        if environment_of(path).is_some() || Format::of(path) == Format::Binary {
+    pub fn resolve_shim(&self, path: &Path) -> Option<PathBuf> {
+        if environment_of(path).is_some() || FileFormat::of(path) == FileFormat::Binary {
             return Some(path.to_owned());
         }
         let pyenv = path.parent().filter(|directory| directory.ends_with("shims"))?.parent()?;

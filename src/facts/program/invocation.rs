@@ -4,14 +4,14 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Invocation {
-    pub runs: Runs,
+pub struct PythonInvocation {
+    pub runs: PythonTarget,
     /// The options that take no value, a letter each.
     switches: String,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub enum Runs {
+pub enum PythonTarget {
     Script(PathBuf),
     Module(String),
     Code(String),
@@ -19,8 +19,8 @@ pub enum Runs {
     Unknown,
 }
 
-impl Invocation {
-    pub fn plain(runs: Runs) -> Self {
+impl PythonInvocation {
+    pub fn plain(runs: PythonTarget) -> Self {
         Self { runs, switches: String::new() }
     }
 
@@ -48,12 +48,14 @@ impl Invocation {
     }
 }
 
-fn what_runs(arguments: &[OsString], switches: &mut String) -> Option<Runs> {
+fn what_runs(arguments: &[OsString], switches: &mut String) -> Option<PythonTarget> {
     let mut arguments = arguments.iter();
     loop {
         let argument = arguments.next()?;
         let word = argument.to_string_lossy();
-        let Some(letters) = word.strip_prefix('-') else { return Some(Runs::Script(argument.into())) };
+        let Some(letters) = word.strip_prefix('-') else {
+            return Some(PythonTarget::Script(argument.into()));
+        };
         if letters.is_empty() || letters.starts_with('-') {
             return None;
         }
@@ -65,8 +67,8 @@ fn what_runs(arguments: &[OsString], switches: &mut String) -> Option<Runs> {
         let Some((option, attached)) = valued.split_at_checked(1) else { continue };
         let value = if attached.is_empty() { arguments.next()?.to_string_lossy() } else { attached.into() };
         match option {
-            "c" => return Some(Runs::Code(value.into())),
-            "m" => return Some(Runs::Module(value.into())),
+            "c" => return Some(PythonTarget::Code(value.into())),
+            "m" => return Some(PythonTarget::Module(value.into())),
             _ => {}
         }
     }
@@ -76,24 +78,24 @@ fn what_runs(arguments: &[OsString], switches: &mut String) -> Option<Runs> {
 mod tests {
     use super::*;
 
-    fn parse(line: &str) -> Invocation {
-        Invocation::parse(&line.split(' ').map(OsString::from).collect::<Vec<_>>())
+    fn parse(line: &str) -> PythonInvocation {
+        PythonInvocation::parse(&line.split(' ').map(OsString::from).collect::<Vec<_>>())
     }
 
     #[test]
     fn options_are_told_from_what_runs() {
-        let script = || Runs::Script("a.py".into());
+        let script = || PythonTarget::Script("a.py".into());
         for (line, runs) in [
             ("a.py -m b", script()),
             ("-u -W ignore -Xdev a.py", script()),
             ("-uX faulthandler a.py", script()),
-            ("-um pkg.a b.py", Runs::Module("pkg.a".into())),
-            ("-mpkg", Runs::Module("pkg".into())),
-            ("-c pass a.py", Runs::Code("pass".into())),
-            ("- a.py", Runs::Unknown),
-            ("-V a.py", Runs::Unknown),
-            ("--check-hash-based-pycs never a.py", Runs::Unknown),
-            ("-m", Runs::Unknown),
+            ("-um pkg.a b.py", PythonTarget::Module("pkg.a".into())),
+            ("-mpkg", PythonTarget::Module("pkg".into())),
+            ("-c pass a.py", PythonTarget::Code("pass".into())),
+            ("- a.py", PythonTarget::Unknown),
+            ("-V a.py", PythonTarget::Unknown),
+            ("--check-hash-based-pycs never a.py", PythonTarget::Unknown),
+            ("-m", PythonTarget::Unknown),
         ] {
             assert_eq!(parse(line).runs, runs, "{line}");
         }

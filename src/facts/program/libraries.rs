@@ -26,7 +26,7 @@ const LIBRARIES: &[(&str, &str, &str)] = &[
 ];
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Shadow {
+pub struct ShadowedLibrary {
     /// `libnvJitLink.so.12`
     pub library: String,
     /// The entry of `LD_LIBRARY_PATH` that holds the other copy.
@@ -36,7 +36,7 @@ pub struct Shadow {
     pub wheel_version: Option<(u32, u32)>,
 }
 
-pub fn shadowed(torch: &Path, packages: &SearchPath, environment: &Environment) -> Vec<Shadow> {
+pub fn shadowed(torch: &Path, packages: &SearchPath, environment: &Environment) -> Vec<ShadowedLibrary> {
     let Some(search) = environment.get_os("LD_LIBRARY_PATH") else { return Vec::new() };
     let own = own_libraries(torch);
     let named = |start: &str| own.iter().find(|(_, name)| name.starts_with(start));
@@ -52,7 +52,13 @@ pub fn shadowed(torch: &Path, packages: &SearchPath, environment: &Environment) 
             || named(user).and_then(|(at, user)| loads_from_environment(&at.join(user), library))
                 == Some(false);
         let (library, wheel_directory) = (library.clone(), wheel_directory.clone());
-        (!is_harmless).then_some(Shadow { library, directory, version, wheel_directory, wheel_version })
+        (!is_harmless).then_some(ShadowedLibrary {
+            library,
+            directory,
+            version,
+            wheel_directory,
+            wheel_version,
+        })
     };
     LIBRARIES.iter().filter_map(shadow).collect()
 }

@@ -4,42 +4,42 @@ use std::env;
 use std::path::{Path, PathBuf};
 
 use super::file;
-use super::interpreter::Surroundings;
-use super::invocation::{Invocation, Runs};
+use super::interpreter::LookupContext;
+use super::invocation::{PythonInvocation, PythonTarget};
 
 pub struct SearchPath {
-    entries: Vec<Entry>,
+    entries: Vec<PathEntry>,
 }
 
-struct Entry {
+struct PathEntry {
     directory: PathBuf,
     /// Listed only where packages are installed: a script's directory may hold a data set.
     names: Vec<String>,
 }
 
 impl SearchPath {
-    pub fn of(python: &Path, invocation: &Invocation, surroundings: &Surroundings) -> Option<Self> {
+    pub fn of(python: &Path, invocation: &PythonInvocation, context: &LookupContext) -> Option<Self> {
         let variable =
-            |name| surroundings.environment.non_empty(name).filter(|_| !invocation.ignores_environment());
+            |name| context.environment.non_empty(name).filter(|_| !invocation.ignores_environment());
         if variable("PYTHONHOME").is_some() {
             return None;
         }
-        let layout = Layout::of(python)?;
+        let layout = PythonLayout::of(python)?;
         let mut path = Self { entries: Vec::new() };
         if !invocation.ignores_script_directory() && variable("PYTHONSAFEPATH").is_none() {
             let first = match &invocation.runs {
-                Runs::Script(script) => script.parent(),
-                Runs::Module(_) | Runs::Code(_) => Some(Path::new(".")),
-                Runs::Unknown => None,
+                PythonTarget::Script(script) => script.parent(),
+                PythonTarget::Module(_) | PythonTarget::Code(_) => Some(Path::new(".")),
+                PythonTarget::Unknown => None,
             };
-            path.entries.extend(first.map(|directory| Entry::unlisted(surroundings.absolute(directory))));
+            path.entries.extend(first.map(|directory| PathEntry::unlisted(context.absolute(directory))));
         }
         for directory in variable("PYTHONPATH").iter().flat_map(env::split_paths) {
-            path.entries.push(Entry::listed(surroundings.absolute(&directory)));
+            path.entries.push(PathEntry::listed(context.absolute(&directory)));
         }
         if !invocation.ignores_site() {
-            let in_home = || Some(surroundings.directory("HOME")?.join(".local"));
-            let user_base = surroundings.directory("PYTHONUSERBASE").or_else(in_home);
+            let in_home = || Some(context.directory("HOME")?.join(".local"));
+            let user_base = context.directory("PYTHONUSERBASE").or_else(in_home);
             let wanted = !invocation.ignores_user_site() && variable("PYTHONNOUSERSITE").is_none();
             layout.sites(user_base.filter(|_| wanted)).into_iter().for_each(|site| path.add_site(site));
         }
@@ -48,13 +48,13 @@ impl SearchPath {
 
     /// Adds the directory, then those that its `.pth` files name, as editable installs do.
     fn add_site(&mut self, directory: PathBuf) {
-        let site = Entry::listed(directory);
+        let site = PathEntry::listed(directory);
         let files = site.names.iter().filter(|name| name.ends_with(".pth"));
         let texts: Vec<_> = files.filter_map(|name| file::read_text(&site.directory.join(name))).collect();
         let lines = texts.iter().flat_map(|text| text.lines()).map(str::trim_end);
         let named =
             lines.filter(|line| !line.is_empty() && !line.starts_with('#') && !line.starts_with("import "));
-        let added: Vec<_> = named.map(|line| Entry::unlisted(site.directory.join(line))).collect();
+        let added: Vec<_> = named.map(|line| PathEntry::unlisted(site.directory.join(line))).collect();
         self.entries.push(site);
         self.entries.extend(added);
     }
@@ -100,7 +100,7 @@ impl SearchPath {
     }
 }
 
-impl Entry {
+impl PathEntry {
     fn listed(directory: PathBuf) -> Self {
         Self { names: file::names_in(&directory), directory }
     }
@@ -111,7 +111,7 @@ impl Entry {
 }
 
 /// Where an interpreter keeps its packages.
-struct Layout {
+struct PythonLayout {
     /// `python3.11`, as the directories under `lib` are named.
     library_name: String,
     virtual_root: Option<PathBuf>,
@@ -119,7 +119,7 @@ struct Layout {
     prefix: Option<PathBuf>,
 }
 
-impl Layout {
+impl PythonLayout {
     fn of(python: &Path) -> Option<Self> {
         let real = python.canonicalize().ok()?;
         let root = python.parent()?.parent()?;
@@ -132,9 +132,10 @@ impl Layout {
             let mut pairs = config.lines().filter_map(|line| line.split_once('='));
             pairs.find(|(key, _)| key.trim() == wanted).map(|(_, value)| value.trim())
         };
-        let is_open =
+        let sees_system_packages =
             setting("include-system-site-packages").is_none_or(|it| it.eq_ignore_ascii_case("true"));
-        let prefix = setting("home").and_then(|home| Path::new(home).parent()).filter(|_| is_open);
+        let prefix =
+            setting("home").and_then(|home| Path::new(home).parent()).filter(|_| sees_system_packages);
         let library_name = library_name(&real, root)?;
         Some(Self { library_name, virtual_root: Some(root.to_owned()), prefix: prefix.map(Path::to_owned) })
     }

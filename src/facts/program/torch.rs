@@ -7,22 +7,22 @@ use std::path::{Path, PathBuf};
 use memchr::memmem;
 
 use super::file;
-use super::libraries::{self, Shadow};
+use super::libraries::{self, ShadowedLibrary};
 use super::search_path::{SearchPath, assigned, assignment};
 use crate::request::Request;
 
 #[derive(Clone, Debug, Default)]
-pub struct Torch {
+pub struct InstalledTorch {
     pub version: String,
     pub directory: PathBuf,
     pub build: Build,
     /// What `torch.cuda.get_arch_list()` would say. Not looked for in a job on CPUs.
     pub kernels: Option<Vec<Kernels>>,
     /// Its CUDA libraries that lose to an older copy on `LD_LIBRARY_PATH`.
-    pub shadowed: Vec<Shadow>,
+    pub shadowed: Vec<ShadowedLibrary>,
 }
 
-impl Torch {
+impl InstalledTorch {
     pub fn release(&self) -> Option<(u32, u32)> {
         libraries::major_minor(&self.version)
     }
@@ -68,7 +68,7 @@ impl Kernels {
     }
 }
 
-pub fn look(packages: &SearchPath, request: &Request) -> Option<Torch> {
+pub fn collect(packages: &SearchPath, request: &Request) -> Option<InstalledTorch> {
     let directory = packages.package("torch")?;
     let source = file::read_text(&directory.join("version.py")).unwrap_or_default();
     let version = assigned(&source, "__version__").or_else(|| packages.version_of("torch"))?;
@@ -77,7 +77,7 @@ pub fn look(packages: &SearchPath, request: &Request) -> Option<Torch> {
     let wants_kernels = is_cuda && request.shape.cpu.is_none();
     let kernels = wants_kernels.then(|| kernels(&directory.join("lib/libtorch_python.so"))).flatten();
     let shadowed = is_cuda.then(|| libraries::shadowed(&directory, packages, &request.environment));
-    Some(Torch { version, directory, build, kernels, shadowed: shadowed.unwrap_or_default() })
+    Some(InstalledTorch { version, directory, build, kernels, shadowed: shadowed.unwrap_or_default() })
 }
 
 fn build(version_py: &str) -> Build {

@@ -1,8 +1,8 @@
 //! Sets what the text says against what the node shows afterwards.
 
-use super::signatures::{GPU_FAULT, HOST_OOM, KILLED, LOADER_WORKER_DIED, Role, SHARED_MEMORY};
+use super::signatures::{ErrorRole, GPU_FAULT, HOST_OOM, KILLED, LOADER_WORKER_DIED, SHARED_MEMORY};
 use crate::checks;
-use crate::facts::aftermath::Aftermath;
+use crate::facts::aftermath::FactsAfterFailure;
 use crate::facts::gpu::{Device, Driver, Gpus, Xid};
 use crate::facts::host::Space;
 use crate::model::failure::Failure;
@@ -11,23 +11,23 @@ use crate::model::finding::{Fault, Severity};
 use crate::text::count;
 
 /// With this much of /dev/shm free, a bus error most likely has another reason.
-const AMPLE: u64 = 8 << 30;
+const ENOUGH_SHARED_MEMORY: u64 = 8 << 30;
 
 impl Failure {
     /// `aftermath` must be of the culprit's node.
-    pub fn add_evidence(&mut self, aftermath: &Aftermath) {
-        self.weigh_memory(aftermath);
-        if let Some(space) = aftermath.shared_memory.filter(|_| self.is(&SHARED_MEMORY)) {
+    pub fn add_evidence(&mut self, facts: &FactsAfterFailure) {
+        self.add_memory_evidence(facts);
+        if let Some(space) = facts.shared_memory.filter(|_| self.is(&SHARED_MEMORY)) {
             self.notes.push(about_shared_memory(space));
         }
-        if let Some(gpus) = aftermath.gpus.as_ref().filter(|_| self.gpu.is_some()) {
-            self.weigh_gpus(gpus, aftermath);
+        if let Some(gpus) = facts.gpus.as_ref().filter(|_| self.gpu.is_some()) {
+            self.add_gpu_evidence(gpus, facts);
         }
     }
 
-    fn weigh_memory(&mut self, aftermath: &Aftermath) {
+    fn add_memory_evidence(&mut self, facts: &FactsAfterFailure) {
         let may_be_oom = [&KILLED, &HOST_OOM, &LOADER_WORKER_DIED].iter().any(|signature| self.is(signature));
-        match aftermath.oom_kills.filter(|_| may_be_oom) {
+        match facts.oom_kills.filter(|_| may_be_oom) {
             Some(0) if self.is(&KILLED) => {
                 if let Some(cause) = &mut self.cause {
                     "SIGKILL ended a process, and the cgroup counts no OOM kill: a person or a program sent it"
@@ -39,7 +39,7 @@ impl Failure {
             }
             Some(kills @ 1..) => {
                 self.set_cause(&HOST_OOM);
-                let limit = aftermath.memory_limit.map(|limit| format!(", whose limit is {}", size(limit)));
+                let limit = facts.memory_limit.map(|limit| format!(", whose limit is {}", size(limit)));
                 let kills = count(kills, "OOM kill");
                 self.notes
                     .push(format!("the kernel counts {kills} in our cgroup{}", limit.unwrap_or_default()));
@@ -48,22 +48,23 @@ impl Failure {
         }
     }
 
-    fn weigh_gpus(&mut self, gpus: &Gpus, aftermath: &Aftermath) {
-        let ours = self.device(gpus, aftermath.mask.as_deref());
-        if let Some(sickness) = sickness(gpus, ours, aftermath.xids.as_deref().unwrap_or_default()) {
+    fn add_gpu_evidence(&mut self, gpus: &Gpus, facts: &FactsAfterFailure) {
+        let own_gpu = self.device(gpus, facts.mask.as_deref());
+        if let Some(hardware_fault) = hardware_fault(gpus, own_gpu, facts.xids.as_deref().unwrap_or_default())
+        {
             self.set_cause(&GPU_FAULT);
-            self.verdict = Some(format!("the node: {sickness}"));
+            self.verdict = Some(format!("the node: {hardware_fault}"));
             self.notes.clear();
             self.rerun = None;
             return;
         }
-        let health = match (gpus.why_health_is_unknown(), &aftermath.xids) {
+        let health = match (gpus.why_health_is_unknown(), &facts.xids) {
             (Some(why), _) => format!("the GPU's health is unknown: {why}"),
             (None, Some(_)) => "the GPU is healthy, and the kernel logged no hardware Xid".to_owned(),
             (None, None) => "NVML finds the GPU healthy (the kernel's Xids could not be read)".to_owned(),
         };
         // A rank that waited is not the one whose GPU matters.
-        let has_waited = self.signature().is_some_and(|signature| signature.role == Role::Timeout);
+        let has_waited = self.signature().is_some_and(|signature| signature.role == ErrorRole::Timeout);
         if gpus.why_health_is_unknown().is_none() && !has_waited {
             self.fault = self.fault.or(Some(Fault::Job));
         }
@@ -86,8 +87,8 @@ impl Failure {
 }
 
 /// What is wrong with the hardware. Of the job's other GPUs only what is new counts: it may not use them.
-fn sickness(gpus: &Gpus, ours: Option<&Device>, xids: &[Xid]) -> Option<String> {
-    let is_gone = gpus.lost() > 0 || ours.is_none();
+fn hardware_fault(gpus: &Gpus, own_gpu: Option<&Device>, xids: &[Xid]) -> Option<String> {
+    let is_gone = gpus.lost() > 0 || own_gpu.is_none();
     let is_visible = |xid: &&Xid| {
         is_gone
             || gpus
@@ -104,7 +105,7 @@ fn sickness(gpus: &Gpus, ours: Option<&Device>, xids: &[Xid]) -> Option<String> 
             xid.hardware_fault()?
         ))
     });
-    let faults = checks::gpu::faults(gpus, ours.map_or(&[], std::slice::from_ref));
+    let faults = checks::gpu::faults(gpus, own_gpu.map_or(&[], std::slice::from_ref));
     let reported =
         faults.into_iter().find(|fault| fault.severity == Severity::Error).map(|fault| fault.message);
     logged.or(reported).or_else(|| match gpus.visible {
@@ -121,7 +122,7 @@ fn about_shared_memory(space: Space) -> String {
         size(space.total_bytes),
         size(space.free_bytes)
     );
-    if space.free_bytes < AMPLE {
+    if space.free_bytes < ENOUGH_SHARED_MEMORY {
         seen
     } else {
         format!("{seen}; if that is ample, suspect a mapped file that was truncated or whose disk is full")

@@ -10,7 +10,7 @@ const NVIDIA: &str = "0x10de";
 const DISPLAY_CLASS: &str = "0x03";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Signs {
+pub struct SystemFiles {
     /// An NVIDIA GPU is on the PCI bus.
     pub on_the_bus: bool,
     /// The loaded kernel module's version.
@@ -24,7 +24,7 @@ pub struct Signs {
     pub mps: bool,
 }
 
-impl Signs {
+impl SystemFiles {
     pub(super) fn read(environment: &Environment, driver_works: bool) -> Self {
         Self::read_under(Path::new("/"), environment, driver_works)
     }
@@ -65,14 +65,14 @@ fn line_of(file: &Path) -> Option<String> {
 mod tests {
     use super::*;
 
-    fn signs_of(files: &[(&str, &str)]) -> Signs {
+    fn files_of(files: &[(&str, &str)]) -> SystemFiles {
         let root = tempfile::tempdir().unwrap();
         for (name, text) in files {
             let file = root.path().join(name);
             fs::create_dir_all(file.parent().unwrap()).unwrap();
             fs::write(file, text).unwrap();
         }
-        Signs::read_under(root.path(), &Environment::default(), false)
+        SystemFiles::read_under(root.path(), &Environment::default(), false)
     }
 
     #[test]
@@ -81,14 +81,17 @@ mod tests {
             [("0x10de", "0x030200", true), ("0x10de", "0x060400", false), ("0x1a03", "0x030000", false)];
         for (vendor, class, is_gpu) in devices {
             let files = [("sys/bus/pci/devices/a/vendor", vendor), ("sys/bus/pci/devices/a/class", class)];
-            assert_eq!(signs_of(&files).suggest_hardware(), is_gpu, "{vendor} {class}");
+            assert_eq!(files_of(&files).suggest_hardware(), is_gpu, "{vendor} {class}");
         }
     }
 
     #[test]
     fn a_container_without_gpus_still_sees_the_module() {
-        let signs = signs_of(&[("sys/module/nvidia/version", "580.65.06\n"), (".dockerenv", "")]);
+        let signs = files_of(&[("sys/module/nvidia/version", "580.65.06\n"), (".dockerenv", "")]);
         let module = Some("580.65.06".to_owned());
-        assert_eq!(signs, Signs { kernel_module: module, in_container: true, ..Signs::default() });
+        assert_eq!(
+            signs,
+            SystemFiles { kernel_module: module, in_container: true, ..SystemFiles::default() }
+        );
     }
 }

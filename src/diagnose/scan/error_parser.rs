@@ -1,12 +1,13 @@
 //! The errors in the lines of one writer: tracebacks with their chains, C++ aborts and known phrases.
 
-use super::notice::Notice;
-use super::prefix::{self, Writer};
-use super::tone::Tone;
+use super::line_kind::LineKind;
+use super::prefix;
 use super::traceback::{self, FRAME_OPENING, HEADER, Part, Style, Traceback};
 use crate::diagnose::assertion;
+use crate::diagnose::exit_message::ExitMessage;
 use crate::diagnose::incident::{Fatality, Incident};
-use crate::diagnose::signatures::{Role, Signature};
+use crate::diagnose::signatures::{ErrorRole, Signature};
+use crate::diagnose::writer::WriterId;
 
 const LONGEST_MESSAGE: usize = 4096;
 const MOST_MESSAGE_LINES: usize = 12;
@@ -29,15 +30,15 @@ const ANNOUNCEMENTS: &[(&str, Fatality)] = &[
 
 /// One line, without the prefixes that we know.
 #[derive(Clone, Copy)]
-pub struct Line<'a> {
+pub struct ScannedLine<'a> {
     pub number: u64,
-    pub writer: Writer,
+    pub writer: WriterId,
     pub text: &'a str,
     /// It holds the opening of a signature or of a notice.
     pub is_of_interest: bool,
 }
 
-impl<'a> Line<'a> {
+impl<'a> ScannedLine<'a> {
     /// Splits it at one of the phrases of interest, which most lines are known not to hold.
     pub fn split_at_phrase(&self, phrase: &str) -> Option<(&'a str, &'a str)> {
         if self.is_of_interest { self.text.split_once(phrase) } else { None }
@@ -45,8 +46,8 @@ impl<'a> Line<'a> {
 }
 
 #[derive(Debug, Default)]
-pub struct Voice {
-    reading: Option<Reading>,
+pub struct ErrorParser {
+    reading: Option<OpenTraceback>,
     /// The last error, while its message may go on or another exception may be chained to it.
     error: Option<Incident>,
     is_chained: bool,
@@ -72,7 +73,7 @@ enum Announced {
 }
 
 #[derive(Debug, Default)]
-struct Reading {
+struct OpenTraceback {
     traceback: Traceback,
     line: u64,
     announced: Announced,
@@ -80,7 +81,7 @@ struct Reading {
     headers: u32,
 }
 
-impl Voice {
+impl ErrorParser {
     pub fn is_idle(&self) -> bool {
         self.reading.is_none() && self.error.is_none() && self.earlier.is_none()
     }
@@ -91,12 +92,12 @@ impl Voice {
     }
 
     /// Hands the errors that `line` completes to `found`. Returns its tone if it is part of no error.
-    pub fn read(&mut self, line: Line<'_>, found: &mut Vec<Incident>) -> Option<Tone> {
+    pub fn read(&mut self, line: ScannedLine<'_>, found: &mut Vec<Incident>) -> Option<LineKind> {
         if let Some((before, _)) = line.split_at_phrase(HEADER) {
             self.start(line, before, found);
             return None;
         }
-        let line = Line { text: prefix::strip_like(line.text, &self.prefix), ..line };
+        let line = ScannedLine { text: prefix::strip_like(line.text, &self.prefix), ..line };
         if line.text.trim().is_empty() {
             return None;
         }
@@ -107,7 +108,7 @@ impl Voice {
         // A log that was cut, or a syntax error, has frames and no header.
         if self.reading.is_none() && line.text.trim_start().starts_with(FRAME_OPENING) {
             self.close(found);
-            self.reading = Some(Reading { line: line.number, ..Reading::default() });
+            self.reading = Some(OpenTraceback { line: line.number, ..OpenTraceback::default() });
         }
         if self.read_traceback(line, found) { None } else { self.read_other(line, found) }
     }
@@ -125,46 +126,46 @@ impl Voice {
     }
 
     /// The launcher's notice in the line that was just read.
-    pub fn notice_in(&mut self, line: &str, found: &mut Vec<Incident>) -> Option<Notice> {
-        let notice = Notice::read(line)?;
+    pub fn exit_message_in(&mut self, line: &str, found: &mut Vec<Incident>) -> Option<ExitMessage> {
+        let exit_message = ExitMessage::read(line)?;
         // Launchers give some as exceptions, and the script's own `subprocess.run` raises the same.
-        let is_scripts =
+        let is_from_script =
             |error: &Incident| error.frame.is_some() && error.text.contains("CalledProcessError");
-        if self.error.as_ref().is_some_and(is_scripts) {
+        if self.error.as_ref().is_some_and(is_from_script) {
             return None;
         }
         self.error.take_if(|error| error.text == line.trim());
         self.pause(found);
-        if notice.status.is_none() {
-            self.quoted_rank = notice.rank;
+        if exit_message.status.is_none() {
+            self.quoted_rank = exit_message.rank;
         }
-        Some(notice)
+        Some(exit_message)
     }
 
     /// Starts a traceback, given what comes before its header on the line.
-    fn start(&mut self, line: Line<'_>, before: &str, found: &mut Vec<Incident>) {
+    fn start(&mut self, line: ScannedLine<'_>, before: &str, found: &mut Vec<Incident>) {
         // torchrun's summary names a rank whether or not it has a traceback to quote.
-        let is_spawns = self.announced == Announced::As(Fatality::Certain);
-        self.quoted_rank.take_if(|_| !is_spawns && !before.ends_with("traceback : "));
-        let is_workers = before.ends_with("Original ");
-        let is_quoted = is_workers || self.quoted_rank.is_some();
+        let is_from_spawn = self.announced == Announced::As(Fatality::Certain);
+        self.quoted_rank.take_if(|_| !is_from_spawn && !before.ends_with("traceback : "));
+        let is_from_loader_worker = before.ends_with("Original ");
+        let is_quoted = is_from_loader_worker || self.quoted_rank.is_some();
         if let Some(reading) = self.reading.as_mut().filter(|reading| reading.can_be_joined() && !is_quoted) {
             reading.headers += 1;
             return;
         }
-        let announced = match (std::mem::take(&mut self.announced), Tone::of(before)) {
+        let announced = match (std::mem::take(&mut self.announced), LineKind::of(before)) {
             _ if self.quoted_rank.is_some() => Announced::As(Fatality::Certain),
-            (Announced::No, Tone::Remark) => Announced::AsHandled,
-            (Announced::No, tone) => Announced::by(tone),
+            (Announced::No, LineKind::WarningOrInfo) => Announced::AsHandled,
+            (Announced::No, kind) => Announced::by(kind),
             (announced, _) => announced,
         };
         let traceback = Traceback::after(before);
         if !is_quoted {
             self.prefix = traceback.prefix_in(before);
         }
-        let mut reading = Reading { traceback, line: line.number, announced, headers: 1 };
+        let mut reading = OpenTraceback { traceback, line: line.number, announced, headers: 1 };
         if let Some(outer) =
-            self.error.take_if(|outer| is_workers || outer.headline().contains("ExceptionGroup"))
+            self.error.take_if(|outer| is_from_loader_worker || outer.headline().contains("ExceptionGroup"))
         {
             // A DataLoader or a task group passes on an exception, with the traceback that matters.
             (reading.announced, reading.line) = (Announced::As(outer.fatality), outer.line);
@@ -181,7 +182,7 @@ impl Voice {
     }
 
     /// Whether the line is part of the current traceback.
-    fn read_traceback(&mut self, line: Line<'_>, found: &mut Vec<Incident>) -> bool {
+    fn read_traceback(&mut self, line: ScannedLine<'_>, found: &mut Vec<Incident>) -> bool {
         self.reading.take_if(|reading| reading.traceback.is_abandoned());
         let Some(reading) = &mut self.reading else { return false };
         let is_exception = match reading.traceback.read(line.text) {
@@ -191,13 +192,13 @@ impl Voice {
             }
             Part::Exception => true,
             Part::LikeException => reading.headers > 0 && is_unusual_exception(line.text.trim()),
-            Part::Foreign => false,
+            Part::OtherOutput => false,
         };
         if is_exception {
             found.extend(self.error.take().map(Incident::recognised));
             self.error = Some(Incident {
                 line: reading.line,
-                writer: Writer { rank: self.quoted_rank.take().or(line.writer.rank), ..line.writer },
+                writer: WriterId { rank: self.quoted_rank.take().or(line.writer.rank), ..line.writer },
                 frame: reading.traceback.frame.clone(),
                 in_notebook: reading.traceback.is_of_notebook(),
                 ..incident(line, reading.fatality(line.writer), line.text.trim())
@@ -209,7 +210,7 @@ impl Voice {
     }
 
     /// A kernel prints its assertion once for each thread. The first will do, with what was wrapped off it.
-    fn read_assertion(&mut self, line: Line<'_>, found: &mut Vec<Incident>) {
+    fn read_assertion(&mut self, line: ScannedLine<'_>, found: &mut Vec<Incident>) {
         if !self.error.as_ref().is_some_and(|error| error.headline().contains(assertion::OPENING)) {
             self.close(found);
             let fatality =
@@ -218,40 +219,41 @@ impl Voice {
         }
     }
 
-    fn read_other(&mut self, line: Line<'_>, found: &mut Vec<Incident>) -> Option<Tone> {
+    fn read_other(&mut self, line: ScannedLine<'_>, found: &mut Vec<Incident>) -> Option<LineKind> {
         let text = line.text.trim();
-        let tone = Tone::of(line.text);
+        let kind = LineKind::of(line.text);
         self.is_chained |= CHAINS.iter().any(|chain| text.starts_with(chain));
-        if self.is_chained && tone == Tone::Plain {
+        if self.is_chained && kind == LineKind::Plain {
             return None;
         }
         let announcement = ANNOUNCEMENTS.iter().find(|(words, _)| text.contains(words));
-        self.announced = announcement.map_or(Announced::by(tone), |(_, fatality)| Announced::As(*fatality));
+        self.announced = announcement.map_or(Announced::by(kind), |(_, fatality)| Announced::As(*fatality));
         let abort = line.split_at_phrase(ABORT).map(|(_, message)| message.trim());
-        let is_news = abort.is_some() || announcement.is_some() || text.starts_with("terminate called");
-        let goes_on = |error: &&mut Incident| {
+        let is_new = abort.is_some() || announcement.is_some() || text.starts_with("terminate called");
+        let continues = |error: &&mut Incident| {
             // An indented list below "Error(s) in loading state_dict:" can hold any words.
-            let is_item =
-                line.text.starts_with(['\t', ' ']) && tone != Tone::Bar && error.headline().ends_with(':');
-            (tone == Tone::Plain || is_item)
-                && !is_news
+            let is_item = line.text.starts_with(['\t', ' '])
+                && kind != LineKind::ProgressBar
+                && error.headline().ends_with(':');
+            (kind == LineKind::Plain || is_item)
+                && !is_new
                 && (error.text.ends_with(':') || !traceback::is_exception(text))
         };
-        if let Some(error) = self.error.as_mut().filter(goes_on) {
+        if let Some(error) = self.error.as_mut().filter(continues) {
             if error.text.len() < LONGEST_MESSAGE && error.text.lines().count() < MOST_MESSAGE_LINES {
                 error.text.extend(["\n", text]);
                 return None;
             }
             // However long a message is, a chained exception can follow it.
             if error.frame.is_some() && line.number < error.line + LONGEST_CHAIN {
-                return Some(tone);
+                return Some(kind);
             }
         }
         // Another rank's line in the middle of a chain does not end it.
         if self.reading.is_none() || self.error.is_some() {
             self.close(found);
         }
-        match (abort, mention(line, tone)) {
+        match (abort, mention(line, kind)) {
             (Some(message), _) => {
                 self.error = Some(incident(line, Fatality::Certain, &format!("{ABORT} {message}")))
             }
@@ -259,7 +261,7 @@ impl Voice {
                 self.error = Some(incident(line, fatality, text))
             }
             (None, Some(fatality)) => found.push(incident(line, fatality, text).recognised()),
-            (None, None) => return Some(tone),
+            (None, None) => return Some(kind),
         }
         None
     }
@@ -274,21 +276,21 @@ impl Voice {
 }
 
 impl Announced {
-    fn by(tone: Tone) -> Self {
-        match tone {
-            Tone::Complaint => Self::AsError,
-            Tone::Recovery => Self::AsHandled,
+    fn by(kind: LineKind) -> Self {
+        match kind {
+            LineKind::ErrorRecord => Self::AsError,
+            LineKind::Recovery => Self::AsHandled,
             _ => Self::No,
         }
     }
 }
 
-impl Reading {
+impl OpenTraceback {
     fn can_be_joined(&self) -> bool {
         self.headers > 0 && self.traceback.style == Style::Plain && !self.traceback.is_abandoned()
     }
 
-    fn fatality(&self, writer: Writer) -> Fatality {
+    fn fatality(&self, writer: WriterId) -> Fatality {
         let from_entry = self.traceback.from_entry.unwrap_or(true) || self.traceback.style == Style::Notebook;
         match (self.announced, from_entry) {
             (Announced::As(fatality), _) => fatality,
@@ -306,14 +308,14 @@ impl Reading {
 fn is_unusual_exception(text: &str) -> bool {
     let (name, message) = text.split_once(": ").unwrap_or((text, ""));
     let is_class = name.matches(char::is_uppercase).count() > 1 && !message.starts_with(char::is_numeric);
-    match Tone::of(text) {
-        Tone::Plain => true,
-        Tone::Progress | Tone::Recovery | Tone::End => is_class,
+    match LineKind::of(text) {
+        LineKind::Plain => true,
+        LineKind::TrainingStep | LineKind::Recovery | LineKind::Finished => is_class,
         _ => false,
     }
 }
 
-fn incident(line: Line<'_>, fatality: Fatality, text: &str) -> Incident {
+fn incident(line: ScannedLine<'_>, fatality: Fatality, text: &str) -> Incident {
     Incident {
         line: line.number,
         error_line: line.number,
@@ -325,28 +327,30 @@ fn incident(line: Line<'_>, fatality: Fatality, text: &str) -> Incident {
 }
 
 /// A frame can show where a job stood still, which explains why it was stopped.
-fn stall_in(line: Line<'_>) -> Option<Incident> {
+fn stall_in(line: ScannedLine<'_>) -> Option<Incident> {
     line.split_at_phrase(FRAME_OPENING)?;
     let frame = incident(line, Fatality::Harmless, line.text.trim());
-    Some(frame.recognised()).filter(|frame| frame.role() == Role::Stall)
+    Some(frame.recognised()).filter(|frame| frame.role() == ErrorRole::Stall)
 }
 
 /// How fatal a known phrase is in a line that is part of no traceback.
-fn mention(line: Line<'_>, tone: Tone) -> Option<Fatality> {
+fn mention(line: ScannedLine<'_>, kind: LineKind) -> Option<Fatality> {
     // Indented so, it is source code or a report like ours.
     let is_quoted = ["   ", "  cause: ", "  fault: "].iter().any(|start| line.text.starts_with(start));
     let is_exception = || traceback::is_exception(line.text.trim());
-    let is_quoted = is_quoted && tone != Tone::Scheduler;
-    if !line.is_of_interest || matches!(tone, Tone::Noise | Tone::Recovery) || (is_quoted && !is_exception())
+    let is_quoted = is_quoted && kind != LineKind::Scheduler;
+    if !line.is_of_interest
+        || matches!(kind, LineKind::Noise | LineKind::Recovery)
+        || (is_quoted && !is_exception())
     {
         return None;
     }
     let signature = Signature::of_text(line.text)?;
-    match tone {
-        Tone::Scheduler => Some(Fatality::Certain),
-        _ if signature.role == Role::Stall => Some(Fatality::Mentioned),
-        Tone::Remark => signature.in_warnings.then_some(Fatality::Likely),
-        Tone::Complaint => Some(Fatality::Logged),
+    match kind {
+        LineKind::Scheduler => Some(Fatality::Certain),
+        _ if signature.role == ErrorRole::Stall => Some(Fatality::Mentioned),
+        LineKind::WarningOrInfo => signature.in_warnings.then_some(Fatality::Likely),
+        LineKind::ErrorRecord => Some(Fatality::Logged),
         _ if ["error", "Error"].iter().any(|word| line.text.contains(word)) => Some(Fatality::Logged),
         _ => Some(Fatality::Mentioned),
     }

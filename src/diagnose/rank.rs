@@ -4,29 +4,30 @@ use std::time::{Duration, SystemTime};
 
 use libc::{SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGKILL, SIGSEGV};
 
-use super::incident::{Blame, Claim, Fatality, Incident, blame};
-use super::scan::{self, LAST_LINES, Notice, Scan};
-use super::signatures::Role;
+use super::exit_message::ExitMessage;
+use super::incident::{Fatality, Incident, Priority, RootCause, root_cause};
+use super::scan::{self, LAST_LINES, Scan};
+use super::signatures::ErrorRole;
 use crate::model::outcome::{RankEnd, Status};
 
 /// How long a process may take from its fatal error to its exit, before we doubt that it was fatal.
-const DYING: Duration = Duration::from_secs(60);
+const LONGEST_EXIT: Duration = Duration::from_secs(60);
 /// A rank can hang in its clean-up until its peers time out, by default after half an hour at most.
-const HANGING: Duration = Duration::from_secs(35 * 60);
+const LONGEST_CLEAN_UP: Duration = Duration::from_secs(35 * 60);
 /// Lines that are printed together reach us within this.
 const SAME_MOMENT: Duration = Duration::from_millis(50);
 
-pub struct Suspect<'a> {
+pub struct RankEvidence<'a> {
     pub end: &'a RankEnd,
     /// With only the incidents that may have ended it, and its exit as the last.
     pub scan: Scan,
 }
 
-impl<'a> Suspect<'a> {
+impl<'a> RankEvidence<'a> {
     pub fn new(end: &'a RankEnd) -> Self {
-        let mut suspect =
+        let mut evidence =
             Self { end, scan: Scan::of_process(end.tail.iter().map(|line| line.text.as_str())) };
-        let mut incidents = std::mem::take(&mut suspect.scan.incidents);
+        let mut incidents = std::mem::take(&mut evidence.scan.incidents);
         let after_tail = end.tail.len() as u64 + 1;
         if let Some(recorded) = end.error_file.as_deref().and_then(recorded) {
             match incidents.iter_mut().rfind(|printed| printed.headline() == recorded.headline()) {
@@ -34,39 +35,41 @@ impl<'a> Suspect<'a> {
                 None => incidents.push(Incident { line: after_tail, error_line: after_tail, ..recorded }),
             }
         }
-        incidents.retain(|incident| !suspect.has_outlived(incident));
-        if let status @ Some(_) = suspect.own_status() {
-            let notice = Notice { status, ..Notice::default() };
-            incidents.push(Incident::of_exit(after_tail, notice, suspect.last_lines()));
+        incidents.retain(|incident| !evidence.has_survived(incident));
+        if let status @ Some(_) = evidence.own_status() {
+            let exit_message = ExitMessage { status, ..ExitMessage::default() };
+            incidents.push(Incident::of_exit(after_tail, exit_message, evidence.last_lines()));
         }
-        suspect.scan.incidents = incidents;
-        suspect
+        evidence.scan.incidents = incidents;
+        evidence
     }
 
-    pub fn blame(&self) -> Option<Blame<'_>> {
-        blame(&self.scan.incidents)
+    pub fn root_cause(&self) -> Option<RootCause<'_>> {
+        root_cause(&self.scan.incidents)
     }
 
     /// Its claim against other ranks. A rank that we had to stop may have been healthy.
-    pub fn claim(&self, Blame { claim, incident, .. }: Blame<'_>) -> Claim {
+    pub fn priority(&self, RootCause { priority, incident, .. }: RootCause<'_>) -> Priority {
         let Some(stopped) = self.end.stopped.filter(|_| self.was_stopped()) else {
-            return match claim {
+            return match priority {
                 // It did end by itself, so whatever it said last was fatal.
-                Claim::Doubtful | Claim::Silent => Claim::Fatal,
-                _ if incident.role() == Role::Stopped => Claim::Evicted,
-                claim => claim,
+                Priority::PossiblyFatal | Priority::ExitWithoutError => Priority::FatalError,
+                _ if incident.role() == ErrorRole::Stopped => Priority::EndedFromOutside,
+                priority => priority,
             };
         };
         let is_late = self.time_of(incident.line) > stopped;
-        match claim {
+        match priority {
             // Its clean-up can make a peer fail before it has said why. Or it only answers our signal.
-            Claim::Silent => Claim::Evicted,
-            Claim::Fatal if is_late => Claim::Evicted,
-            _ if is_late => Claim::Weak,
-            Claim::Fatal if incident.fatality != Fatality::Certain && self.went_on_after(incident) => {
-                Claim::Doubtful
+            Priority::ExitWithoutError => Priority::EndedFromOutside,
+            Priority::FatalError if is_late => Priority::EndedFromOutside,
+            _ if is_late => Priority::Fallback,
+            Priority::FatalError
+                if incident.fatality != Fatality::Certain && self.continued_after(incident) =>
+            {
+                Priority::PossiblyFatal
             }
-            claim => claim,
+            priority => priority,
         }
     }
 
@@ -85,14 +88,14 @@ impl<'a> Suspect<'a> {
     /// When it wrote that line of its tail. What comes after the tail came when it stopped working.
     pub fn time_of(&self, line: u64) -> SystemTime {
         let index = usize::try_from(line.saturating_sub(1)).unwrap_or(usize::MAX);
-        self.end.tail.get(index).map_or(self.last_moment(), |line| line.at)
+        self.end.tail.get(index).map_or(self.stop_or_exit_time(), |line| line.at)
     }
 
-    pub fn lingered_after(&self, incident: &Incident) -> bool {
-        self.last_moment() > self.time_of(incident.error_line) + DYING
+    pub fn ran_long_after(&self, incident: &Incident) -> bool {
+        self.stop_or_exit_time() > self.time_of(incident.error_line) + LONGEST_EXIT
     }
 
-    fn last_moment(&self) -> SystemTime {
+    fn stop_or_exit_time(&self) -> SystemTime {
         self.end.stopped.map_or(self.end.ended, |stopped| stopped.min(self.end.ended))
     }
 
@@ -102,31 +105,31 @@ impl<'a> Suspect<'a> {
 
     fn wrote_stderr_after(&self, incident: &Incident) -> bool {
         let since = self.time_of(incident.error_line) + SAME_MOMENT;
-        self.end.tail.iter().any(|line| line.at > since && line.at < self.last_moment())
+        self.end.tail.iter().any(|line| line.at > since && line.at < self.stop_or_exit_time())
     }
 
     /// Whether there is any sign of life after it, which exit handlers give too.
-    fn went_on_after(&self, incident: &Incident) -> bool {
+    fn continued_after(&self, incident: &Incident) -> bool {
         self.wrote_stdout_after(incident, Duration::ZERO)
             || self.wrote_stderr_after(incident)
-            || self.lingered_after(incident)
+            || self.ran_long_after(incident)
     }
 
     /// What the text alone cannot show: that it went on printing elsewhere, or lived on for long.
-    fn has_outlived(&self, incident: &Incident) -> bool {
-        if self.wrote_stdout_after(incident, DYING) {
+    fn has_survived(&self, incident: &Incident) -> bool {
+        if self.wrote_stdout_after(incident, LONGEST_EXIT) {
             return true;
         }
         let has_printed = self.wrote_stdout_after(incident, SAME_MOMENT);
-        let has_hung = self.last_moment() > self.time_of(incident.error_line) + HANGING;
+        let has_hung = self.stop_or_exit_time() > self.time_of(incident.error_line) + LONGEST_CLEAN_UP;
         match (incident.fatality, self.own_status()) {
             (Fatality::Certain, _) => false,
-            _ if incident.role() == Role::Stall => false,
+            _ if incident.role() == ErrorRole::Stall => false,
             (Fatality::Likely, Some(Status::Code(1))) => has_printed && self.wrote_stderr_after(incident),
             (Fatality::Likely, _) if self.was_stopped() => has_hung,
             _ if self.was_stopped() => has_hung || has_printed,
             (_, Some(Status::Signal(SIGKILL))) => incident.exit.is_none(),
-            _ => self.lingered_after(incident) || (has_printed && incident.frame.is_some()),
+            _ => self.ran_long_after(incident) || (has_printed && incident.frame.is_some()),
         }
     }
 

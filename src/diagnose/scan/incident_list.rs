@@ -1,10 +1,10 @@
 //! The incidents of a log so far, less those that the job has outlived.
 
-use super::notice::Notice;
-use super::prefix::Writer;
-use super::tone::{STEP, Tone};
+use super::line_kind::{LineKind, STEP};
+use crate::diagnose::exit_message::ExitMessage;
 use crate::diagnose::incident::{Fatality, Incident};
-use crate::diagnose::signatures::Role;
+use crate::diagnose::signatures::ErrorRole;
+use crate::diagnose::writer::WriterId;
 use crate::model::outcome::Status;
 
 /// How many incidents are kept of each role, so that no flood of consequences pushes out a cause.
@@ -15,50 +15,50 @@ const NEW_RUN: u32 = 20 * STEP;
 const EXIT_DELAY: u64 = 200;
 
 #[derive(Debug, Default)]
-pub struct Ledger {
+pub struct IncidentList {
     /// Those that an exit or a stop has confirmed.
     confirmed: Vec<Incident>,
     /// Those that may yet be outlived, with the life that has followed each.
     open: Vec<(Incident, u32)>,
     /// The last traceback that looked fatal, but was followed by output that may be another rank's,
     /// and the line up to which an exit would show that it was fatal after all.
-    in_doubt: Option<(Incident, u64)>,
-    life_since_confirmed: u32,
+    possibly_fatal: Option<(Incident, u64)>,
+    activity_since_confirmed: u32,
     /// So much has been printed since, that a rank's own error now is a new failure.
-    is_settled: bool,
-    counts: [usize; Role::Launcher as usize + 1],
+    has_expired: bool,
+    counts: [usize; ErrorRole::Launcher as usize + 1],
 }
 
-impl Ledger {
+impl IncidentList {
     /// Whether ordinary lines can still change anything.
     pub fn is_waiting(&self) -> bool {
-        !self.open.is_empty() || (!self.confirmed.is_empty() && !self.has_gone_on() && !self.is_settled)
+        !self.open.is_empty() || (!self.confirmed.is_empty() && !self.has_continued() && !self.has_expired)
     }
 
     /// Whether the log shows a job at work after its last failure.
-    fn has_gone_on(&self) -> bool {
-        self.life_since_confirmed >= NEW_RUN
+    fn has_continued(&self) -> bool {
+        self.activity_since_confirmed >= NEW_RUN
     }
 
     pub fn add(&mut self, incident: Incident, is_one_process: bool) {
         if incident.is_own_error() && incident.fatality <= Fatality::Likely {
-            self.doubt_earlier(incident.writer, is_one_process);
+            self.mark_earlier_as_caught(incident.writer, is_one_process);
         }
         if !is_one_process
-            && (incident.role() == Role::PeerLost || incident.status() == Some(Status::Code(1)))
+            && (incident.role() == ErrorRole::ConnectionLost || incident.status() == Some(Status::Code(1)))
         {
-            let recent = self.in_doubt.take().filter(|(_, until)| incident.line <= *until);
-            if let Some((doubt, _)) = recent {
-                self.add(Incident { fatality: Fatality::Logged, ..doubt }, is_one_process);
+            let recent = self.possibly_fatal.take().filter(|(_, until)| incident.line <= *until);
+            if let Some((candidate, _)) = recent {
+                self.add(Incident { fatality: Fatality::Logged, ..candidate }, is_one_process);
             }
         }
         // A shell also reports background jobs, which the job does outlive.
-        let is_launchers = incident.exit.as_ref().is_some_and(|exit| {
+        let is_from_launcher = incident.exit.as_ref().is_some_and(|exit| {
             exit.rank.or(exit.local_rank).is_some() || matches!(exit.status, Some(Status::Code(_)))
         });
-        let confirms = is_launchers
-            || matches!(incident.role(), Role::Evicted | Role::Launcher)
-            || (incident.role() == Role::Stopped && incident.fatality <= Fatality::Likely);
+        let confirms = is_from_launcher
+            || matches!(incident.role(), ErrorRole::EndedByScheduler | ErrorRole::Launcher)
+            || (incident.role() == ErrorRole::Stopped && incident.fatality <= Fatality::Likely);
         if self.has_room_for(&incident) {
             self.open.push((incident, 0));
         }
@@ -68,37 +68,39 @@ impl Ledger {
     }
 
     /// Takes note of an ordinary line.
-    pub fn witness(&mut self, writer: Writer, tone: Tone) {
-        if tone.is_work() {
-            self.life_since_confirmed = self.life_since_confirmed.saturating_add(tone.life());
+    pub fn record_ordinary_line(&mut self, writer: WriterId, kind: LineKind) {
+        if kind.shows_progress() {
+            self.activity_since_confirmed = self.activity_since_confirmed.saturating_add(kind.activity());
         }
-        let outlived = self.open.extract_if(.., |(incident, life)| {
-            let is_batch_script = tone == Tone::End && *life < STEP && incident.fatality <= Fatality::Likely;
-            *life += if is_batch_script { 0 } else { life_shown(incident, writer, tone) };
-            *life >= outlived_at(incident.fatality)
+        let survived = self.open.extract_if(.., |(incident, activity)| {
+            let is_batch_script =
+                kind == LineKind::Finished && *activity < STEP && incident.fatality <= Fatality::Likely;
+            *activity += if is_batch_script { 0 } else { activity_shown(incident, writer, kind) };
+            *activity >= activity_to_survive(incident.fatality)
         });
-        for (incident, _) in outlived {
+        for (incident, _) in survived {
             self.counts[incident.role() as usize] -= 1;
-            if tone != Tone::Recovery && incident.fatality <= Fatality::Likely && incident.is_own_error() {
+            if kind != LineKind::Recovery && incident.fatality <= Fatality::Likely && incident.is_own_error()
+            {
                 let until = incident.line + EXIT_DELAY;
-                self.in_doubt = Some((incident, until));
+                self.possibly_fatal = Some((incident, until));
             }
         }
     }
 
     /// Nothing has happened for so long that what was not certain did not end the job.
-    pub fn settle(&mut self) {
+    pub fn expire_unconfirmed(&mut self) {
         for (incident, _) in self.open.extract_if(.., |(incident, _)| incident.fatality != Fatality::Certain)
         {
             // None of those lines was progress: they may be the debug output of ranks that wait for it.
             if incident.fatality == Fatality::Likely && incident.is_own_error() {
-                self.in_doubt = Some((incident, u64::MAX));
+                self.possibly_fatal = Some((incident, u64::MAX));
             }
         }
         if !self.open.is_empty() {
             self.confirm();
         }
-        self.is_settled = true;
+        self.has_expired = true;
         self.recount();
     }
 
@@ -106,7 +108,7 @@ impl Ledger {
         self.open.last_mut().map(|(incident, _)| incident)
     }
 
-    pub fn exits(&mut self) -> impl Iterator<Item = &mut Notice> {
+    pub fn exits(&mut self) -> impl Iterator<Item = &mut ExitMessage> {
         self.confirmed.iter_mut().filter_map(|incident| incident.exit.as_mut())
     }
 
@@ -115,31 +117,31 @@ impl Ledger {
         if self.open.iter().any(|(incident, _)| incident.fatality <= Fatality::Likely) {
             self.confirm();
         }
-        let has_gone_on = self.has_gone_on() && !self.confirmed.is_empty();
+        let has_continued = self.has_continued() && !self.confirmed.is_empty();
         self.confirmed.extend(self.open.into_iter().map(|(incident, _)| incident));
         self.confirmed.sort_by_key(|incident| incident.line);
-        (self.confirmed, has_gone_on)
+        (self.confirmed, has_continued)
     }
 
     fn confirm(&mut self) {
         let has_new_error =
             self.open.iter().any(|(new, _)| new.is_own_error() && new.fatality <= Fatality::Likely);
-        let is_new_run = self.has_gone_on() || (self.is_settled && has_new_error);
+        let is_new_run = self.has_continued() || (self.has_expired && has_new_error);
         if is_new_run {
             self.confirmed.clear();
         }
         self.confirmed.extend(self.open.drain(..).map(|(incident, _)| incident));
-        (self.life_since_confirmed, self.is_settled) = (0, false);
+        (self.activity_since_confirmed, self.has_expired) = (0, false);
         if is_new_run {
             self.recount();
         }
     }
 
     /// A process dies only once, so an earlier traceback of its own was caught.
-    fn doubt_earlier(&mut self, writer: Writer, is_one_process: bool) {
-        for (earlier, life) in &mut self.open {
+    fn mark_earlier_as_caught(&mut self, writer: WriterId, is_one_process: bool) {
+        for (earlier, activity) in &mut self.open {
             let is_same =
-                is_one_process || (earlier.writer == writer && (writer.rank.is_some() || *life >= STEP));
+                is_one_process || (earlier.writer == writer && (writer.rank.is_some() || *activity >= STEP));
             if is_same && earlier.fatality == Fatality::Likely {
                 earlier.fatality = Fatality::Logged;
             }
@@ -154,14 +156,14 @@ impl Ledger {
                 && (last.signature, last.writer, last.fatality)
                     == (incident.signature, incident.writer, incident.fatality)
         };
-        if let Some((_, life)) = self.open.last_mut().filter(|last| repeats(last)) {
-            *life = 0;
+        if let Some((_, activity)) = self.open.last_mut().filter(|last| repeats(last)) {
+            *activity = 0;
             return false;
         }
         // What is not even likely to be fatal leaves room for what is.
         let most = if incident.fatality <= Fatality::Likely { MOST_OF_A_ROLE } else { MOST_OF_A_ROLE / 8 };
         if self.counts[incident.role() as usize] >= MOST_OF_A_ROLE
-            && self.has_gone_on()
+            && self.has_continued()
             && !self.confirmed.is_empty()
         {
             self.confirmed.clear();
@@ -181,19 +183,19 @@ impl Ledger {
     }
 }
 
-fn life_shown(incident: &Incident, writer: Writer, tone: Tone) -> u32 {
+fn activity_shown(incident: &Incident, writer: WriterId, kind: LineKind) -> u32 {
     let is_same_rank = writer.rank.is_some() && writer == incident.writer;
-    match (incident.fatality, tone.life()) {
+    match (incident.fatality, kind.activity()) {
         _ if !incident.writer.may_be(writer) => 0,
         // Batch scripts and exit handlers print all sorts of things after a crash.
-        (Fatality::Certain | Fatality::Likely, _) if !tone.is_work() => 0,
+        (Fatality::Certain | Fatality::Likely, _) if !kind.shows_progress() => 0,
         // torch marks only the traceback with the rank, so something else marks these lines.
-        (Fatality::Certain, life) if is_same_rank => 10 * life,
-        (_, life) => life,
+        (Fatality::Certain, activity) if is_same_rank => 10 * activity,
+        (_, activity) => activity,
     }
 }
 
-fn outlived_at(fatality: Fatality) -> u32 {
+fn activity_to_survive(fatality: Fatality) -> u32 {
     match fatality {
         Fatality::Certain => NEW_RUN,
         Fatality::Likely => 2 * STEP,

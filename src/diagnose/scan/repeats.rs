@@ -11,24 +11,25 @@ const MOST_REPEATS: u8 = 16;
 /// Words are told apart by a hash, so memory is bounded.
 const SLOTS: usize = 1 << 12;
 /// How much of a line, from the phrase on, tells it from others.
-const WORDS: usize = 200;
+const COMPARED_BYTES: usize = 200;
 
 #[derive(Debug)]
-pub struct Flood {
+pub struct RepeatFilter {
     exact_lines_left: u64,
-    repeats: Vec<u8>,
+    counts: Vec<u8>,
 }
 
-impl Default for Flood {
+impl Default for RepeatFilter {
     fn default() -> Self {
-        Self { exact_lines_left: EXACT_LINES, repeats: vec![0; SLOTS] }
+        Self { exact_lines_left: EXACT_LINES, counts: vec![0; SLOTS] }
     }
 }
 
-impl Flood {
+impl RepeatFilter {
     /// A long line counts as several.
     pub fn count(&mut self, line: &str) {
-        self.exact_lines_left = self.exact_lines_left.saturating_sub(line.len().div_ceil(WORDS) as u64);
+        self.exact_lines_left =
+            self.exact_lines_left.saturating_sub(line.len().div_ceil(COMPARED_BYTES) as u64);
     }
 
     /// From now on, everything counts again.
@@ -41,13 +42,13 @@ impl Flood {
         if self.exact_lines_left > 0 {
             return None;
         }
-        let text = &text[..text.len().min(WORDS)];
-        let words = &text[..memchr2(b'\n', b'\r', text).unwrap_or(text.len())];
-        let letters = words.iter().filter(|byte| !byte.is_ascii_digit());
+        let text = &text[..text.len().min(COMPARED_BYTES)];
+        let compared = &text[..memchr2(b'\n', b'\r', text).unwrap_or(text.len())];
+        let letters = compared.iter().filter(|byte| !byte.is_ascii_digit());
         let hash = letters.fold(0_usize, |hash, byte| hash.wrapping_mul(31).wrapping_add(usize::from(*byte)));
-        let repeats = &mut self.repeats[hash % SLOTS];
-        *repeats = repeats.saturating_add(1);
-        (*repeats > MOST_REPEATS).then_some(words.len())
+        let counts = &mut self.counts[hash % SLOTS];
+        *counts = counts.saturating_add(1);
+        (*counts > MOST_REPEATS).then_some(compared.len())
     }
 }
 
@@ -57,15 +58,18 @@ mod tests {
 
     #[test]
     fn only_repeats_in_the_middle_of_a_long_log_are_passed_over() {
-        let mut flood = Flood::default();
-        let passed_over = |flood: &mut Flood| {
-            (0..100).filter_map(|step| flood.repeated(format!("killed {step}\nnext").as_bytes())).count()
+        let mut filter = RepeatFilter::default();
+        let skipped = |filter: &mut RepeatFilter| {
+            (0..100).filter_map(|step| filter.repeated(format!("killed {step}\nnext").as_bytes())).count()
         };
-        assert_eq!(passed_over(&mut flood), 0);
-        (0..EXACT_LINES).for_each(|_| flood.count("a line"));
-        assert_eq!(passed_over(&mut flood), 100 - usize::from(MOST_REPEATS));
-        assert_eq!((flood.repeated(b"killed 7\nnext"), flood.repeated(b"killed by signal")), (Some(8), None));
-        flood.end();
-        assert_eq!(passed_over(&mut flood), 0);
+        assert_eq!(skipped(&mut filter), 0);
+        (0..EXACT_LINES).for_each(|_| filter.count("a line"));
+        assert_eq!(skipped(&mut filter), 100 - usize::from(MOST_REPEATS));
+        assert_eq!(
+            (filter.repeated(b"killed 7\nnext"), filter.repeated(b"killed by signal")),
+            (Some(8), None)
+        );
+        filter.end();
+        assert_eq!(skipped(&mut filter), 0);
     }
 }

@@ -5,12 +5,12 @@ use std::sync::OnceLock;
 use nix::sys::signal::Signal;
 use regex::{Captures, Regex};
 
-use super::pattern;
+use super::pattern::pattern;
 use crate::model::outcome::Status;
 
 /// Some of what is known about a process that ended. torchrun's summary gives it a line at a time.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Notice {
+pub struct ExitMessage {
     pub rank: Option<u32>,
     pub local_rank: Option<u32>,
     pub host: Option<String>,
@@ -19,8 +19,8 @@ pub struct Notice {
     pub is_row: bool,
 }
 
-/// Stands for any of [`SIGNAL_WORDS`].
-const WORDS: &str = "WORDS";
+/// Stands for any of [`SIGNAL_DESCRIPTIONS`].
+const SIGNAL: &str = "SIGNAL";
 
 /// A phrase and a pattern. The pattern is compiled only once a line holds the phrase.
 const FORMS: &[(&str, &str)] = &[
@@ -42,7 +42,7 @@ const FORMS: &[(&str, &str)] = &[
     ("died with", r"died with <Signals\.(?<name>SIG[A-Z\d]+)"),
     (
         "srun: error",
-        r"srun: error: (?<host>[^ :]+): tasks? (?<rank>\d+)[-,\d]*: (?:Exited with exit code (?<code>\d+)|(?<words>WORDS)|(?<oom>Out Of Memory))",
+        r"srun: error: (?<host>[^ :]+): tasks? (?<rank>\d+)[-,\d]*: (?:Exited with exit code (?<code>\d+)|(?<words>SIGNAL)|(?<oom>Out Of Memory))",
     ),
     // mpirun
     (
@@ -55,10 +55,10 @@ const FORMS: &[(&str, &str)] = &[
     ("] Signal: ", r"\] Signal: [A-Za-z ]+ \((?<signal>4|6|7|8|11)\)"),
     ("*** SIG", r"\*\*\* (?<name>SIG(?:ILL|ABRT|BUS|FPE|SEGV)) received at"),
     // a shell, and Python's faulthandler
-    (WORDS, r"(?:^|: +\d+ |^Fatal Python error: )(?<fatal>WORDS)(?:\s*\(core dumped\)|\s*$|\s{2})"),
+    (SIGNAL, r"(?:^|: +\d+ |^Fatal Python error: )(?<fatal>SIGNAL)(?:\s*\(core dumped\)|\s*$|\s{2})"),
     // zsh and PyCharm
-    (WORDS, r"^(?:zsh: |(?:\[\d+\][ +-]+)?\d+ )(?<fatal>(?i-u:WORDS))(?: \(core dumped\))? {2}"),
-    ("(core dumped)", r"^(?<fatal>(?i-u:WORDS)) \(core dumped\)"),
+    (SIGNAL, r"^(?:zsh: |(?:\[\d+\][ +-]+)?\d+ )(?<fatal>(?i-u:SIGNAL))(?: \(core dumped\))? {2}"),
+    ("(core dumped)", r"^(?<fatal>(?i-u:SIGNAL)) \(core dumped\)"),
     ("Process finished with", r"^Process finished with exit code (?<code>\d+)"),
     // our own report
     (
@@ -68,7 +68,7 @@ const FORMS: &[(&str, &str)] = &[
 ];
 
 /// What `strsignal` calls them.
-const SIGNAL_WORDS: &[(&str, i32)] = &[
+const SIGNAL_DESCRIPTIONS: &[(&str, i32)] = &[
     ("Killed", libc::SIGKILL),
     ("Terminated", libc::SIGTERM),
     ("Segmentation fault", libc::SIGSEGV),
@@ -82,26 +82,26 @@ const SIGNAL_WORDS: &[(&str, i32)] = &[
 
 static COMPILED: [OnceLock<Regex>; FORMS.len()] = [const { OnceLock::new() }; FORMS.len()];
 
-fn signal_words() -> impl Iterator<Item = &'static str> {
-    SIGNAL_WORDS.iter().map(|(words, _)| *words)
+fn signal_descriptions() -> impl Iterator<Item = &'static str> {
+    SIGNAL_DESCRIPTIONS.iter().map(|(words, _)| *words)
 }
 
-/// Every line that [`Notice::read`] gives a use for has one of these.
+/// Every line that [`ExitMessage::read`] gives a use for has one of these.
 pub fn openings() -> impl Iterator<Item = &'static str> {
-    let phrases = FORMS.iter().map(|(phrase, _)| *phrase).chain(signal_words());
-    phrases.filter(|phrase| ![WORDS, "Terminated"].contains(phrase))
+    let phrases = FORMS.iter().map(|(phrase, _)| *phrase).chain(signal_descriptions());
+    phrases.filter(|phrase| ![SIGNAL, "Terminated"].contains(phrase))
 }
 
-impl Notice {
+impl ExitMessage {
     pub fn read(line: &str) -> Option<Self> {
-        let holds = |phrase| match phrase {
+        let contains = |phrase| match phrase {
             // Less the first letter, which zsh does not capitalise.
-            WORDS => signal_words().any(|words| line.contains(&words[1..])),
+            SIGNAL => signal_descriptions().any(|words| line.contains(&words[1..])),
             phrase => line.contains(phrase),
         };
-        let mut forms = FORMS.iter().zip(&COMPILED).filter(|((phrase, _), _)| holds(phrase));
+        let mut forms = FORMS.iter().zip(&COMPILED).filter(|((phrase, _), _)| contains(phrase));
         let found = forms.find_map(|((_, form), compiled)| {
-            let compile = || pattern(&form.replace(WORDS, &crate::text::join(signal_words(), "|")));
+            let compile = || pattern(&form.replace(SIGNAL, &crate::text::join(signal_descriptions(), "|")));
             compiled.get_or_init(compile).captures(line)
         })?;
         let number = |name| found.name(name)?.as_str().parse().ok();
@@ -143,13 +143,14 @@ fn status(found: &Captures<'_>) -> Option<Status> {
             code => u8::try_from(code).ok().map(Status::Code),
         };
     }
-    let by_words =
-        |words| SIGNAL_WORDS.iter().find(|known| known.0.eq_ignore_ascii_case(words)).map(|known| known.1);
+    let by_description = |words| {
+        SIGNAL_DESCRIPTIONS.iter().find(|known| known.0.eq_ignore_ascii_case(words)).map(|known| known.1)
+    };
     let by_name = |name: &str| name.parse::<Signal>().ok().map(|signal| signal as i32);
     let signal = text("signal").and_then(|number| number.parse().ok()).or(text("oom").map(|_| libc::SIGKILL));
     // Healthy batch scripts end their background jobs with SIGTERM, and the shell says so.
     let words = text("words").or(text("fatal").filter(|words| !words.eq_ignore_ascii_case("Terminated")));
-    signal.or_else(|| by_name(text("name")?)).or_else(|| by_words(words?)).map(Status::Signal)
+    signal.or_else(|| by_name(text("name")?)).or_else(|| by_description(words?)).map(Status::Signal)
 }
 
 #[cfg(test)]
@@ -180,7 +181,11 @@ mod tests {
             ("[n1:71] Signal: Aborted (6)", Status::Signal(6)),
             ("*** SIGSEGV received at time=17 on cpu 2 ***", Status::Signal(11)),
         ] {
-            assert_eq!(Notice::read(line).and_then(|notice| notice.status), Some(status), "{line}");
+            assert_eq!(
+                ExitMessage::read(line).and_then(|exit_message| exit_message.status),
+                Some(status),
+                "{line}"
+            );
             assert!(
                 openings().any(|opening| line.to_lowercase().contains(&opening.to_lowercase())),
                 "{line}"
@@ -190,10 +195,10 @@ mod tests {
 
     #[test]
     fn prose_is_no_notice() {
-        assert_eq!(Notice::read("Killed 3 stale trials"), None);
-        assert_eq!(Notice::read("sample 7: Terminated early"), None);
-        assert_eq!(Notice::read("3 killed by the agent"), None);
-        assert_eq!(Notice::read("Caught signal 15 (SIGTERM), saving"), None);
-        assert_eq!(Notice::read("*** SIGTERM received at time=17 on cpu 2 ***"), None);
+        assert_eq!(ExitMessage::read("Killed 3 stale trials"), None);
+        assert_eq!(ExitMessage::read("sample 7: Terminated early"), None);
+        assert_eq!(ExitMessage::read("3 killed by the agent"), None);
+        assert_eq!(ExitMessage::read("Caught signal 15 (SIGTERM), saving"), None);
+        assert_eq!(ExitMessage::read("*** SIGTERM received at time=17 on cpu 2 ***"), None);
     }
 }

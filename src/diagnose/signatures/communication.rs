@@ -1,6 +1,6 @@
 //! Errors of the rendezvous, the network and collectives.
 
-use super::{CAUSE, Gpu, Role, Signature};
+use super::signature::{CAUSE, ErrorRole, GpuRelation, Signature};
 use crate::model::finding::Fault;
 
 pub const STORE_GONE: Signature = Signature {
@@ -27,8 +27,8 @@ pub const LEFT_EARLY: Signature = Signature {
 pub const HANG: Signature = Signature {
     code: "hang",
     heading: "Exit code 124 with --on-hang kill",
-    role: Role::Timeout,
-    yields_to: &["extension-lock"],
+    role: ErrorRole::Timeout,
+    explained_by: &["extension-lock"],
     cause: "no rank wrote anything for the length of `--hang-timeout`",
     hint: "if the ranks' stacks stand above this report, start with the one that differs; if the work is \
            only slow, raise `--hang-timeout`",
@@ -39,7 +39,7 @@ pub const WORKER_FAILED: Signature = Signature {
     code: "worker-failed",
     heading: "torch.distributed.elastic.multiprocessing.errors.ChildFailedError",
     patterns: &["ChildFailedError", "ProcessExitedException", "ProcessRaisedException"],
-    role: Role::Launcher,
+    role: ErrorRole::Launcher,
     cause: "this is only the launcher saying that a worker failed, and the worker's own error is not in \
             this log",
     hint: "diagnose the whole log, stderr included; `exitcode: -9` there usually means that host memory \
@@ -117,8 +117,8 @@ pub const SIGNATURES: &[&Signature] = &[
             "NCCL error & invalid usage",
             "ncclInvalidArgument",
         ],
-        role: Role::Symptom,
-        gpu: Gpu::Suspect,
+        role: ErrorRole::Symptom,
+        gpu: GpuRelation::PossibleCause,
         cause: "NCCL failed, and its error does not say why",
         hint: "run again with `NCCL_DEBUG=WARN`: the first `NCCL WARN` line names the reason; \
                `gpulaunch check --smoke` tries an all-reduce",
@@ -137,9 +137,9 @@ pub const SIGNATURES: &[&Signature] = &[
             "Caught collective operation timeout",
             "store->get( & timeout",
         ],
-        role: Role::Timeout,
-        yields_to: &["extension-lock", "infiniband"],
-        gpu: Gpu::Suspect,
+        role: ErrorRole::Timeout,
+        explained_by: &["extension-lock", "infiniband"],
+        gpu: GpuRelation::PossibleCause,
         cause: "ranks waited in a collective that another rank never joined: it skipped the call, ran out of \
                 data first, or was stuck",
         hint: "look for saving, logging or evaluation that only the main process does; the rank that did not \
@@ -164,7 +164,7 @@ pub const SIGNATURES: &[&Signature] = &[
             "Gloo connectFullMesh failed & timed out",
             "DistNetworkError & Name or service not known",
         ],
-        role: Role::Timeout,
+        role: ErrorRole::Timeout,
         cause: "the ranks did not all meet: a node never started, two claim the same node rank, or the first \
                 node's address cannot be reached",
         hint: "check that the launcher runs on every node (`srun`) with one `--nnodes` and one endpoint, \
@@ -175,7 +175,7 @@ pub const SIGNATURES: &[&Signature] = &[
         code: "infiniband",
         heading: "NET/IB : Got completion from peer with error 12",
         patterns: &["Got completion & NET/IB", "ibv_modify_qp failed"],
-        role: Role::PeerLost,
+        role: ErrorRole::ConnectionLost,
         cause: "a transfer over InfiniBand or RoCE failed: a link is down or misconfigured, or the peer died",
         hint: "read the log of the peer that it names, and `ibstat` on both; check NCCL_IB_HCA and \
                NCCL_IB_GID_INDEX; `NCCL_IB_DISABLE=1` shows whether the job runs without",
@@ -205,8 +205,8 @@ pub const SIGNATURES: &[&Signature] = &[
             "Received a dump signal",
             "ConnectionResetError: [Errno",
         ],
-        role: Role::PeerLost,
-        yields_to: &["infiniband"],
+        role: ErrorRole::ConnectionLost,
+        explained_by: &["infiniband"],
         cause: "the process at the other end of a connection went away; between ranks, that is the \
                 consequence of a failure in another rank",
         hint: "read the logs of the other ranks and nodes; if none shows an error, one was killed or the \
@@ -222,8 +222,8 @@ pub const SIGNATURES: &[&Signature] = &[
             "ncclInternalError",
             "NCCL error & internal error",
         ],
-        role: Role::PeerLost,
-        yields_to: &[
+        role: ErrorRole::ConnectionLost,
+        explained_by: &[
             "infiniband",
             "shared-memory",
             "locked-memory",
@@ -243,7 +243,7 @@ pub const SIGNATURES: &[&Signature] = &[
         code: "extension-lock",
         heading: "The job hangs after \"Using ~/.cache/torch_extensions as PyTorch extensions root...\"",
         patterns: &["as PyTorch extensions root", "file_baton.py & in wait"],
-        role: Role::Stall,
+        role: ErrorRole::Stall,
         in_warnings: true,
         cause: "the job stood still while loading a C++ extension, probably on a build lock that a killed \
                 job left behind",
@@ -254,7 +254,7 @@ pub const SIGNATURES: &[&Signature] = &[
         code: "unresolved-host",
         heading: "The IPv6 network addresses of (node1, 29500) cannot be retrieved (gai error: -2)",
         patterns: &["cannot be retrieved (gai error"],
-        role: Role::Stall,
+        role: ErrorRole::Stall,
         in_warnings: true,
         cause: "the job stood still while torch kept looking up the first node's name, which this node \
                 cannot resolve",

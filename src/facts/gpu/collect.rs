@@ -4,60 +4,61 @@
 use std::time::{Duration, Instant};
 
 use super::health::NvmlState;
-use super::probe::{Message, Task};
-use super::process::{Changes, Ended, Probe, deadline_in};
-use super::{Driver, Gpus, INVALID_DEVICE, NO_DEVICE, ORDER_VARIABLE, ORDERS, Signs};
+use super::inventory::{Driver, Gpus, INVALID_DEVICE, NO_DEVICE, ORDER_VARIABLE, ORDERS};
+use super::process::{Probe, ProbeFailure, VariableChanges, deadline_in};
+use super::protocol::{ProbeMessage, ProbeTask};
+use super::system_files::SystemFiles;
 use crate::model::mask;
 use crate::request::Request;
 
 /// How much longer than CUDA we wait for NVML. A healthy one has finished first.
-const NVML_PATIENCE: Duration = Duration::from_secs(5);
+const NVML_EXTRA_WAIT: Duration = Duration::from_secs(5);
 
 /// The probe, kept alive because a driver that is already open starts several times faster for
 /// the workers. It holds no context. Dropping this ends it, and never blocks.
 #[derive(Debug, Default)]
-pub struct Linger(Option<Probe>);
+pub struct IdleProbe(Option<Probe>);
 
-impl Linger {
+impl IdleProbe {
     /// From now on the probe stays only for a fixed while.
     pub fn workers_started(&mut self) {
         if let Some(probe) = &mut self.0 {
-            probe.wind_down();
+            probe.start_idle_timeout();
         }
     }
 }
 
-pub fn look(request: &Request) -> (Gpus, Linger) {
+pub fn collect(request: &Request) -> (Gpus, IdleProbe) {
     let mut gpus = Gpus::default();
     if request.shape.cpu.is_some() {
-        return (gpus, Linger::default());
+        return (gpus, IdleProbe::default());
     }
     if let Some(count) = request.preflight.assume_gpus {
-        return (assume(count, mask_of(request)), Linger::default());
+        return (assume(count, mask_of(request)), IdleProbe::default());
     }
 
     let timeout = request.preflight.probe_timeout;
-    let nvml = Probe::start(Task::Health, &Changes::new());
-    let (visible, probe) = ask_cuda(&as_a_worker(request), timeout, &mut gpus);
+    let nvml = Probe::start(ProbeTask::Health, &VariableChanges::new());
+    let (visible, probe) = ask_cuda(&worker_variables(request), timeout, &mut gpus);
     if may_hide_gpus(request, &visible) {
         let mut changes = vec![(mask::VARIABLE, None)];
         changes.extend(has_bad_order(request).then_some((ORDER_VARIABLE, None)));
         gpus.unmasked = Some(ask_cuda(&changes, timeout, &mut gpus).0);
     }
-    let patience = if visible == Driver::Silent { Duration::ZERO } else { NVML_PATIENCE.min(timeout) };
-    gpus.nvml.state = match nvml.and_then(|nvml| hear_nvml(nvml, deadline_in(patience), &mut gpus)) {
+    let wait = if visible == Driver::Silent { Duration::ZERO } else { NVML_EXTRA_WAIT.min(timeout) };
+    gpus.nvml.state = match nvml.and_then(|nvml| receive_nvml(nvml, deadline_in(wait), &mut gpus)) {
         Ok(state) => state,
-        Err(Ended::Crashed(how)) => NvmlState::Crashed { how },
-        Err(Ended::Silent) => NvmlState::Silent,
+        Err(ProbeFailure::Crashed(how)) => NvmlState::Crashed { how },
+        Err(ProbeFailure::TimedOut) => NvmlState::Silent,
     };
     gpus.nvml.gpus.sort_by_key(|health| health.index);
     gpus.visible = visible;
 
     let works = !gpus.of_node().devices().is_empty();
-    gpus.signs = Signs::read(&request.environment, works);
+    gpus.signs = SystemFiles::read(&request.environment, works);
     gpus.hardware_suggested = works || !gpus.nvml.gpus.is_empty() || gpus.signs.suggest_hardware();
     gpus.versions.driver = gpus.versions.driver.take().or_else(|| gpus.signs.kernel_module.clone());
-    (gpus, Linger(probe))
+    (gpus, IdleProbe(probe))
 }
 
 fn assume(count: u32, mask: Option<&str>) -> Gpus {
@@ -75,7 +76,7 @@ fn mask_of(request: &Request) -> Option<&str> {
 }
 
 /// What makes a probe see the GPUs that the workers would.
-pub(super) fn as_a_worker(request: &Request) -> Changes {
+pub(super) fn worker_variables(request: &Request) -> VariableChanges {
     vec![(mask::VARIABLE, mask_of(request).map(Into::into))]
 }
 
@@ -95,39 +96,40 @@ fn may_hide_gpus(request: &Request, visible: &Driver) -> bool {
     }
 }
 
-fn ask_cuda(changes: &Changes, timeout: Duration, gpus: &mut Gpus) -> (Driver, Option<Probe>) {
+fn ask_cuda(changes: &VariableChanges, timeout: Duration, gpus: &mut Gpus) -> (Driver, Option<Probe>) {
     let deadline = deadline_in(timeout);
-    let answer = Probe::start_on_driver(Task::Devices, changes, deadline).and_then(|(mut probe, first)| {
-        match first {
-            Message::Loaded { path, cuda } => {
-                gpus.library = path;
-                gpus.versions.cuda = cuda;
+    let answer =
+        Probe::start_on_driver(ProbeTask::Devices, changes, deadline).and_then(|(mut probe, first)| {
+            match first {
+                ProbeMessage::Loaded { path, cuda } => {
+                    gpus.library = path;
+                    gpus.versions.cuda = cuda;
+                }
+                ProbeMessage::Unloadable { loader_error } => {
+                    gpus.load_error = loader_error;
+                    return Ok((Driver::Missing, None));
+                }
+                _ => return Err(ProbeFailure::unexpected_message()),
             }
-            Message::Unloadable { complaint } => {
-                gpus.load_error = complaint;
-                return Ok((Driver::Missing, None));
+            match probe.next(deadline)? {
+                ProbeMessage::Devices(Ok(devices)) if devices.is_empty() => {
+                    Ok((Driver::Failed { code: NO_DEVICE }, None))
+                }
+                ProbeMessage::Devices(Ok(devices)) => Ok((Driver::Ready { devices }, Some(probe))),
+                ProbeMessage::Devices(Err(code)) => Ok((Driver::Failed { code }, None)),
+                _ => Err(ProbeFailure::unexpected_message()),
             }
-            _ => return Err(Ended::out_of_turn()),
-        }
-        match probe.next(deadline)? {
-            Message::Devices(Ok(devices)) if devices.is_empty() => {
-                Ok((Driver::Failed { code: NO_DEVICE }, None))
-            }
-            Message::Devices(Ok(devices)) => Ok((Driver::Ready { devices }, Some(probe))),
-            Message::Devices(Err(code)) => Ok((Driver::Failed { code }, None)),
-            _ => Err(Ended::out_of_turn()),
-        }
-    });
+        });
     answer.unwrap_or_else(|ended| (ended.into(), None))
 }
 
-fn hear_nvml(mut probe: Probe, deadline: Instant, gpus: &mut Gpus) -> Result<NvmlState, Ended> {
+fn receive_nvml(mut probe: Probe, deadline: Instant, gpus: &mut Gpus) -> Result<NvmlState, ProbeFailure> {
     loop {
         match probe.next(deadline)? {
-            Message::DriverVersion(version) => gpus.versions.driver = version,
-            Message::Health(health) => gpus.nvml.gpus.push(*health),
-            Message::Surveyed(state) => return Ok(state),
-            _ => return Err(Ended::out_of_turn()),
+            ProbeMessage::DriverVersion(version) => gpus.versions.driver = version,
+            ProbeMessage::Health(health) => gpus.nvml.gpus.push(*health),
+            ProbeMessage::NvmlFinished(state) => return Ok(state),
+            _ => return Err(ProbeFailure::unexpected_message()),
         }
     }
 }

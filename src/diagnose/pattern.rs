@@ -1,0 +1,7 @@
+//! Compiles the regular expressions that are constants of this folder.
+
+use regex::Regex;
+
+pub fn pattern(text: &str) -> Regex {
+    Regex::new(text).expect("the patterns are constants")
+}

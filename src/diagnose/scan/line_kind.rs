@@ -1,0 +1,108 @@
+//! What an ordinary line says about the process that wrote it.
+
+use std::sync::LazyLock;
+
+use regex::RegexSet;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LineKind {
+    /// Printed whether the job lives or dies.
+    Noise,
+    /// The scheduler or the kernel speaks.
+    Scheduler,
+    /// It says that the script carries on.
+    Recovery,
+    /// A progress bar, which is also redrawn once when its process dies.
+    ProgressBar,
+    /// A step of training.
+    TrainingStep,
+    /// It says that something has finished, as a batch script also does after a crash.
+    Finished,
+    /// A log record of level warning or below.
+    WarningOrInfo,
+    /// A log record of level error.
+    ErrorRecord,
+    Plain,
+}
+
+/// The first that matches holds.
+const KIND_PATTERNS: &[(LineKind, &str)] = &[
+    (
+        LineKind::Noise,
+        r"^(?:wandb: |gpulaunch: |frame #[0-9]|<omitting python|\[[^ ]+:[0-9]+\] )|NCCL INFO|^[IWE] (?:tensorflow|external)/",
+    ),
+    (LineKind::Scheduler, r"slurmstepd|^srun: |\*\*\* (?:JOB|STEP) |in StepId=|NVRM: "),
+    // Warnings by name, but often the only place that says what went wrong.
+    (LineKind::ErrorRecord, r"NCCL WARN|Warning: CUDA initialization"),
+    (
+        LineKind::Recovery,
+        r"(?ix-u)\b(?: retrying | will\ retry | trying\ again | continuing | carrying\ on | skipping | skipped
+            | ignoring | falling\ back | recovered | resuming | resumed | reducing\ batch | halving
+            | (?:loading|building)\ extension\ module )\b",
+    ),
+    (LineKind::ProgressBar, r"[0-9]%\||[0-9] ?(?:it/s|s/it)"),
+    (LineKind::TrainingStep, r#"(?i-u)(?:\b|_)(?:step|epoch|iter|iteration|batch|loss)['"]?[ :=\[(]{1,9}\d"#),
+    (
+        LineKind::Finished,
+        r"(?ix-u)\b(?: (?:training|run|job)\ (?:completed?|finished|done) | finished\ training | successfully )\b
+            | \b(?:done|finished)[.!]?$",
+    ),
+    (LineKind::ErrorRecord, r"(?-u)\b(?:ERROR|CRITICAL|FATAL)\b|^\[?[EF]\d{3,4} |^\[[EF] "),
+    (
+        LineKind::WarningOrInfo,
+        r"(?-u)(?:^|[ \[|:])(?:WARNING|WARN|INFO|DEBUG)\b|[wW]arning:|^\[?[WI]\d{3,4} |^\[[WI] ",
+    ),
+];
+
+static MATCHER: LazyLock<RegexSet> = LazyLock::new(|| {
+    RegexSet::new(KIND_PATTERNS.iter().map(|(_, text)| text)).expect("the patterns are constants")
+});
+
+/// The life that one step of training shows.
+pub const STEP: u32 = 20;
+
+impl LineKind {
+    pub fn of(line: &str) -> Self {
+        MATCHER.matches(line).iter().next().map_or(Self::Plain, |index| KIND_PATTERNS[index].0)
+    }
+
+    /// Whether it is more than what a dying job prints too.
+    pub fn shows_progress(self) -> bool {
+        self.activity() > Self::Plain.activity()
+    }
+
+    /// How strongly the line shows that its writer is still at work.
+    pub fn activity(self) -> u32 {
+        match self {
+            Self::Recovery => 3 * STEP,
+            Self::TrainingStep | Self::Finished => STEP,
+            Self::ProgressBar => STEP / 4,
+            Self::WarningOrInfo | Self::Plain => 1,
+            Self::Noise | Self::Scheduler | Self::ErrorRecord => 0,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn lines_have_their_tone() {
+        for (line, kind) in [
+            ("wandb:   train/loss 0.25", LineKind::Noise),
+            (
+                "n1:7:7 [0] NCCL INFO NET/Plugin : libnccl-net.so: cannot open shared object file",
+                LineKind::Noise,
+            ),
+            ("WARNING: out of memory, retrying with a smaller batch", LineKind::Recovery),
+            ("Epoch 1:  40%|####  | 4/10", LineKind::ProgressBar),
+            ("{'loss': 0.5, 'epoch': 1.0}", LineKind::TrainingStep),
+            ("ERROR:root:the upload failed", LineKind::ErrorRecord),
+            ("[W1225 03:54:58.3 ProcessGroupNCCL.cpp:1575] not destroyed", LineKind::WarningOrInfo),
+            ("finished reduction in the prior iteration before starting a new one", LineKind::Plain),
+        ] {
+            assert_eq!(LineKind::of(line), kind, "{line}");
+        }
+    }
+}

@@ -1,0 +1,59 @@
+//! Makes every visible GPU copy and compute, and each pair of peers exchange data, in a probe process.
+
+use super::collect::worker_variables;
+use super::inventory::Device;
+pub use super::process::ProbeFailure;
+use super::process::{Probe, deadline_in};
+pub use super::protocol::{GpuTest, TestFailure, TestStep};
+use super::protocol::{ProbeMessage, ProbeTask, TestEvent};
+use crate::request::Request;
+
+#[derive(Clone, Debug, Default)]
+pub struct TestResults {
+    pub devices: Vec<Device>,
+    pub passed: Vec<GpuTest>,
+    pub failed: Vec<(GpuTest, TestFailure)>,
+    /// Those under way when the probe crashed or ran out of time.
+    pub unfinished: Vec<GpuTest>,
+    pub probe_failure: Option<ProbeFailure>,
+}
+
+/// Runs the trials, and calls `began` for each. The probe's timeout holds for every step anew.
+pub fn run(request: &Request, on_start: impl FnMut(GpuTest, &[Device])) -> TestResults {
+    let mut results = TestResults::default();
+    results.probe_failure = receive_results(request, &mut results, on_start).err();
+    results
+}
+
+fn receive_results(
+    request: &Request,
+    results: &mut TestResults,
+    mut on_start: impl FnMut(GpuTest, &[Device]),
+) -> Result<(), ProbeFailure> {
+    let deadline = || deadline_in(request.preflight.probe_timeout);
+    let (mut probe, mut message) =
+        Probe::start_on_driver(ProbeTask::SmokeTest, &worker_variables(request), deadline())?;
+    loop {
+        match message {
+            ProbeMessage::Loaded { .. } => {}
+            ProbeMessage::Devices(Ok(devices)) => results.devices = devices,
+            ProbeMessage::Devices(Err(code)) => {
+                return Err(ProbeFailure::Crashed(format!("got error {code} from the driver")));
+            }
+            ProbeMessage::SmokeTest(TestEvent::Started(test)) => {
+                on_start(test, &results.devices);
+                results.unfinished.push(test);
+            }
+            ProbeMessage::SmokeTest(TestEvent::Completed(test, failure)) => {
+                results.unfinished.retain(|other| *other != test);
+                match failure {
+                    Some(failure) => results.failed.push((test, failure)),
+                    None => results.passed.push(test),
+                }
+            }
+            ProbeMessage::SmokeTest(TestEvent::Finished) => return Ok(()),
+            _ => return Err(ProbeFailure::Crashed("could not load the driver".to_owned())),
+        }
+        message = probe.next(deadline())?;
+    }
+}
