@@ -1,6 +1,6 @@
 //! What the assertions in torch's CUDA kernels mean.
 
-/// The thread's position follows it, and then the assertion.
+/// In a kernel's message, this text is followed by the thread's position and then by the assertion.
 pub const OPENING: &str = "block: [";
 
 const LABEL: (&str, &str) = (
@@ -10,7 +10,7 @@ const LABEL: (&str, &str) = (
 );
 
 const EMBEDDING: (&str, &str) = (
-    "an index is out of range in an embedding or `index_select`: a token id beyond the vocabulary, or a \
+    "an index is out of range in an embedding or `index_select`: a token id outside the vocabulary, or a \
      sequence longer than the model's positions",
     "compare `input_ids.max()` with `num_embeddings`; after adding tokens, call `resize_token_embeddings`; \
      truncate long inputs",
@@ -18,8 +18,8 @@ const EMBEDDING: (&str, &str) = (
 
 const INDEX: (&str, &str) = (
     "an index is out of range in tensor indexing, `gather`, `scatter` or an embedding",
-    "compare the smallest and the largest index with the size of that dimension; the same step on the CPU \
-     names the bad value",
+    "compare the smallest and the largest index with the size of that dimension; run the same step on the \
+     CPU to see the bad value",
 );
 
 const PROBABILITY: (&str, &str) = (
@@ -46,7 +46,7 @@ const MEANINGS: &[(&str, (&str, &str))] = &[
 ];
 
 pub struct Assertion {
-    /// The line, less the kernel's path and the thread's position.
+    /// The line, without the kernel's path and the thread's position.
     pub quote: String,
     /// The cause and the hint.
     pub meaning: Option<(&'static str, &'static str)>,

@@ -8,7 +8,7 @@ use regex::{Captures, Regex};
 use super::pattern::pattern;
 use crate::model::outcome::Status;
 
-/// Some of what is known about a process that ended. torchrun's summary gives it a line at a time.
+/// Partial information about a process that ended. torchrun's summary has one field on each line.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct ExitMessage {
     pub rank: Option<u32>,
@@ -19,10 +19,10 @@ pub struct ExitMessage {
     pub is_row: bool,
 }
 
-/// Stands for any of [`SIGNAL_DESCRIPTIONS`].
+/// A placeholder for any of [`SIGNAL_DESCRIPTIONS`].
 const SIGNAL: &str = "SIGNAL";
 
-/// A phrase and a pattern. The pattern is compiled only once a line holds the phrase.
+/// A phrase and a pattern. The pattern is compiled only when a line contains the phrase.
 const FORMS: &[(&str, &str)] = &[
     // torchrun, then its summary
     ("failed (exitcode: ", r"failed \(exitcode: (?<code>-?\d+)\) local_rank: (?<local>\d+)"),
@@ -60,14 +60,14 @@ const FORMS: &[(&str, &str)] = &[
     (SIGNAL, r"^(?:zsh: |(?:\[\d+\][ +-]+)?\d+ )(?<fatal>(?i-u:SIGNAL))(?: \(core dumped\))? {2}"),
     ("(core dumped)", r"^(?<fatal>(?i-u:SIGNAL)) \(core dumped\)"),
     ("Process finished with", r"^Process finished with exit code (?<code>\d+)"),
-    // our own report
+    // gpulaunch's own report
     (
         "gpulaunch: rank ",
         r"^gpulaunch: rank (?<rank>\d+) on (?<host>\S+) .*(?:exited with code (?<code>\d+)|was killed by (?<name>SIG[A-Z\d]+))",
     ),
 ];
 
-/// What `strsignal` calls them.
+/// The descriptions that `strsignal` gives for signals.
 const SIGNAL_DESCRIPTIONS: &[(&str, i32)] = &[
     ("Killed", libc::SIGKILL),
     ("Terminated", libc::SIGTERM),
@@ -86,7 +86,7 @@ fn signal_descriptions() -> impl Iterator<Item = &'static str> {
     SIGNAL_DESCRIPTIONS.iter().map(|(words, _)| *words)
 }
 
-/// Every line that [`ExitMessage::read`] gives a use for has one of these.
+/// Every line from which [`ExitMessage::read`] gets useful information contains one of these phrases.
 pub fn openings() -> impl Iterator<Item = &'static str> {
     let phrases = FORMS.iter().map(|(phrase, _)| *phrase).chain(signal_descriptions());
     phrases.filter(|phrase| ![SIGNAL, "Terminated"].contains(phrase))
@@ -95,7 +95,7 @@ pub fn openings() -> impl Iterator<Item = &'static str> {
 impl ExitMessage {
     pub fn read(line: &str) -> Option<Self> {
         let contains = |phrase| match phrase {
-            // Less the first letter, which zsh does not capitalise.
+            // Without the first letter, which zsh does not capitalise.
             SIGNAL => signal_descriptions().any(|words| line.contains(&words[1..])),
             phrase => line.contains(phrase),
         };
@@ -114,7 +114,7 @@ impl ExitMessage {
         })
     }
 
-    /// The signal that ended it, also where a shell in between has made an exit code of it.
+    /// The signal that ended the process, even if a shell has turned it into an exit code.
     pub fn signal(&self) -> Option<i32> {
         match self.status? {
             Status::Signal(signal) => Some(signal),
@@ -123,7 +123,7 @@ impl ExitMessage {
         }
     }
 
-    /// Takes from `other` what is not known yet.
+    /// Fills the missing fields from `other`.
     pub fn complete(&mut self, other: Self) {
         self.rank = self.rank.or(other.rank);
         self.local_rank = self.local_rank.or(other.local_rank);
@@ -148,7 +148,7 @@ fn status(found: &Captures<'_>) -> Option<Status> {
     };
     let by_name = |name: &str| name.parse::<Signal>().ok().map(|signal| signal as i32);
     let signal = text("signal").and_then(|number| number.parse().ok()).or(text("oom").map(|_| libc::SIGKILL));
-    // Healthy batch scripts end their background jobs with SIGTERM, and the shell says so.
+    // Healthy batch scripts end their background jobs with SIGTERM, and the shell reports that.
     let words = text("words").or(text("fatal").filter(|words| !words.eq_ignore_ascii_case("Terminated")));
     signal.or_else(|| by_name(text("name")?)).or_else(|| by_description(words?)).map(Status::Signal)
 }
@@ -194,7 +194,7 @@ mod tests {
     }
 
     #[test]
-    fn prose_is_no_notice() {
+    fn ordinary_text_is_not_an_exit_message() {
         assert_eq!(ExitMessage::read("Killed 3 stale trials"), None);
         assert_eq!(ExitMessage::read("sample 7: Terminated early"), None);
         assert_eq!(ExitMessage::read("3 killed by the agent"), None);

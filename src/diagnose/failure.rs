@@ -1,4 +1,4 @@
-//! Builds a [`Failure`] from the incident that is to blame.
+//! Builds a [`Failure`] from the incident that is the root cause.
 
 use super::assertion;
 use super::incident::{Incident, RootCause};
@@ -10,13 +10,14 @@ const MESSAGE_LINES: usize = 4;
 /// A first line this long may have been wrapped.
 const WRAPPED: usize = 60;
 
-/// torch adds one of these to every CUDA error, and "asynchronously" only without launch blocking.
+/// torch adds one of these phrases to every CUDA error. It adds a note on CUDA_LAUNCH_BLOCKING only if launch
+/// blocking was off.
 const CUDA_FOOTERS: &[&str] = &["TORCH_USE_CUDA_DSA", "Search for `cuda"];
 
 const RERUN: &str = "gpulaunch --launch-blocking -- COMMAND, or any launcher with CUDA_LAUNCH_BLOCKING=1";
 const RERUN_NOTEBOOK: &str = "`%env CUDA_LAUNCH_BLOCKING=1` in the first cell, after the restart";
-const NOTEBOOK_FORK: &str = "accelerate's `notebook_launcher` forks the notebook's kernel; \
-                             `from gpulaunch import notebook_launcher` starts fresh processes instead";
+const NOTEBOOK_FORK: &str = "accelerate's `notebook_launcher` forks the notebook's kernel; `from gpulaunch \
+                             import notebook_launcher` starts new processes instead";
 
 impl From<&Signature> for Cause {
     fn from(signature: &Signature) -> Self {
@@ -29,7 +30,8 @@ impl From<&Signature> for Cause {
 }
 
 impl Failure {
-    /// All that the text says. `is_blocking` is set where we know that launch blocking was on.
+    /// Fills in everything that the text shows. `is_blocking` is true if launch blocking is known to have
+    /// been on.
     pub(super) fn of(root_cause: RootCause<'_>, scan: &Scan, is_blocking: bool) -> Self {
         let RootCause { incident, explanation, .. } = root_cause;
         let mut failure = Self {
@@ -64,7 +66,7 @@ impl Failure {
         failure
     }
 
-    /// Whether the GPU's health could change the verdict.
+    /// Whether the GPU's health could change the diagnosis.
     pub fn concerns_gpu(&self) -> bool {
         self.signature().is_some_and(|signature| signature.gpu != GpuRelation::Unrelated)
     }
@@ -105,11 +107,10 @@ impl Failure {
         let line = self.frame.as_ref().and_then(|frame| frame.line);
         let line = line.map_or_else(|| "the traceback's line".to_owned(), |line| format!("line {line}"));
         if is_blocking || shows_blocking {
-            self.notes.push(format!("launch blocking was on, so {line} is the one that failed"));
+            self.notes.push(format!("launch blocking was on, so {line} is the line that failed"));
         } else {
-            let is = if self.is(&DEVICE_ASSERT) { "is probably" } else { "may be" };
-            self.notes
-                .push(format!("{line} {is} innocent: CUDA reports a kernel's error at some later call"));
+            let is = if self.is(&DEVICE_ASSERT) { "is probably not" } else { "may not be" };
+            self.notes.push(format!("{line} {is} the cause: CUDA reports a kernel's error at a later call"));
             self.rerun = Some(if incident.in_notebook { RERUN_NOTEBOOK } else { RERUN }.to_owned());
         }
         if incident.in_notebook {
@@ -118,7 +119,8 @@ impl Failure {
     }
 }
 
-/// The message: more of it where we have nothing to say about it, else only what was wrapped off it.
+/// The error message. For an unknown error this is its first few lines. For a known error it is the first
+/// line, with any part of it that was wrapped onto the next lines.
 fn error_of(incident: &Incident) -> Option<String> {
     let mut lines = incident.text.lines();
     let first = lines.next()?;
@@ -134,7 +136,7 @@ fn error_of(incident: &Incident) -> Option<String> {
 }
 
 impl Others {
-    /// Files `rank` by its `incident`, unless it is filed already.
+    /// Adds `rank` to the group that its `incident` belongs to, unless it is already in a group.
     pub(super) fn add(&mut self, rank: u32, incident: &Incident, first_error: &Incident) {
         if [&self.same_error, &self.other_error, &self.consequence].iter().any(|ranks| ranks.contains(&rank))
         {

@@ -1,4 +1,4 @@
-//! One thing that went wrong in a log, and which of many is the cause.
+//! An error or an exit in a log, and the choice of the root cause among several.
 
 use super::exit_message::ExitMessage;
 use super::signatures::{ErrorRole, HOST_OOM, Signature, WORKER_FAILED};
@@ -6,23 +6,24 @@ use super::writer::WriterId;
 use crate::model::failure::UserFrame;
 use crate::model::outcome::Status;
 
-/// How sure it is that an error ended its process.
+/// How certain it is that an error ended its process.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Fatality {
-    /// Only a dying process prints it so.
+    /// It has a form that only a process that is ending prints.
     Certain,
-    /// It looks like an uncaught exception, as one that was caught at the top level does too.
+    /// It looks like an uncaught exception. An exception that was caught at the top level looks the same.
     Likely,
-    /// It was caught and logged, and the script may have given up afterwards.
+    /// It was caught and logged, and the script may have exited because of it.
     Logged,
     /// A known phrase in an ordinary line.
     #[default]
     Mentioned,
-    /// It ended a thread or a destructor at most. It can only explain another incident.
+    /// It ended at most a thread or a destructor. It is used only to explain another incident.
     Harmless,
 }
 
-/// How good a claim an incident has to be the cause. Of equal claims, the earliest wins.
+/// The order in which incidents are preferred as the root cause, best first. Among incidents of equal
+/// priority, the earliest is chosen.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Priority {
     FatalError,
@@ -31,17 +32,18 @@ pub enum Priority {
     /// A process ended with no error of its own.
     ExitWithoutError,
     Timeout,
+    /// The scheduler or a signal ended the process, or it failed after it was told to stop.
     EndedFromOutside,
     Consequence,
-    /// Better than nothing.
+    /// Chosen only if there is no other incident.
     Fallback,
 }
 
 #[derive(Clone, Debug, Default)]
 pub struct Incident {
-    /// Where it starts, from 1.
+    /// The line on which it starts, counted from 1.
     pub line: u64,
-    /// Where its error is, which in a traceback is further down.
+    /// The line of its error message. In a traceback this comes after `line`.
     pub error_line: u64,
     pub writer: WriterId,
     pub fatality: Fatality,
@@ -52,7 +54,7 @@ pub struct Incident {
     pub evidence: Option<String>,
     pub frame: Option<UserFrame>,
     pub in_notebook: bool,
-    /// Set where this is the news of an exit, not an error.
+    /// Set if the incident is an exit and not an error.
     pub exit: Option<ExitMessage>,
     /// What was printed last before an exit.
     pub last_lines: Vec<String>,
@@ -78,7 +80,7 @@ impl Incident {
         self.text.lines().next().unwrap_or_default()
     }
 
-    /// An exception that we do not know is the rank's own.
+    /// An unknown exception counts as the rank's own error.
     pub fn role(&self) -> ErrorRole {
         self.signature.map_or(ErrorRole::Cause, |signature| signature.role)
     }
@@ -99,13 +101,13 @@ impl Incident {
             // As a pattern, it would match every OutOfMemoryError too.
             self.signature = Some(&HOST_OOM);
         } else if self.frame.is_none() && self.headline().contains("CalledProcessError") {
-            // With no frame of the user's, it is how accelerate says that a worker failed.
+            // Without a frame in the user's code, this is accelerate's report that a worker failed.
             self.signature = Some(&WORKER_FAILED);
         }
         self
     }
 
-    /// Takes over what matters of the exception that was being handled when this one was raised.
+    /// Merges in `earlier`, the exception that was being handled when this exception was raised.
     pub fn follow(&mut self, earlier: Self) {
         self.line = earlier.line;
         let clean_up_failed =
@@ -126,7 +128,7 @@ impl Incident {
         }
     }
 
-    /// Its claim, given the incidents before it.
+    /// Its priority, given the incidents before it.
     fn priority(&self, before: &[Self]) -> Priority {
         let role = self.role();
         let is_from_scheduler =
@@ -149,21 +151,22 @@ impl Incident {
 
     fn priority_of_exit(&self, exit: &ExitMessage, before: &[Self]) -> Priority {
         let mut before = before.iter().filter(|earlier| earlier.fatality < Fatality::Harmless);
-        // A process that gives up, with a code or `abort()`, has usually said why.
+        // A process that exits with a code or calls `abort()` has usually printed the reason first.
         if self.signature.is_none() || exit.signal() == Some(libc::SIGABRT) {
             let writer = WriterId { rank: exit.local_rank.and(exit.rank).or(exit.local_rank), label: None };
             let has_printed_error =
                 before.any(|earlier| earlier.role() < ErrorRole::Stall && earlier.writer.may_be(writer));
             return if has_printed_error { Priority::Fallback } else { Priority::ExitWithoutError };
         }
-        // torchrun reports only its node's first failure, but srun also the tasks that it ends itself.
+        // torchrun reports only the first failure on its node. srun also reports the tasks that srun itself
+        // ended.
         let is_clean_up =
             before.any(|earlier| earlier.exit.is_some() || earlier.role() == ErrorRole::Stopped);
         if is_clean_up && exit.local_rank.is_none() { Priority::Fallback } else { Priority::FatalError }
     }
 }
 
-/// The incident that is to blame, and the one that says most about it, which may be the same.
+/// The incident that caused the failure, and the incident that explains it best. They may be the same.
 #[derive(Clone, Copy, Debug)]
 pub struct RootCause<'a> {
     pub priority: Priority,

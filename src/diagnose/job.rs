@@ -1,4 +1,4 @@
-//! The failure of a job that we ran: which rank is to blame, and for what.
+//! Diagnoses a job that gpulaunch ran: which rank failed first, and why.
 
 use std::time::{Duration, SystemTime};
 
@@ -10,11 +10,12 @@ use crate::model::failure::Failure;
 use crate::model::outcome::{Ending, Outcome, RankEnd, Status};
 use crate::text;
 
-/// As `timeout` exits.
+/// The exit code that the `timeout` command uses.
 const HUNG: u8 = 124;
-/// A process closes its sockets so long before we see it exit, and we may tell it to stop meanwhile.
+/// A process may close its sockets this long before the launcher sees its exit. The launcher may tell it to
+/// stop during that time.
 const SOCKET_CLOSE_TO_EXIT: Duration = Duration::from_secs(2);
-/// An error with one of these comes from torch's store, and not from a collective.
+/// An error that contains one of these phrases comes from torch's store, not from a collective.
 const STORE_PHRASES: &[&str] = &["DistNetworkError", "Broken pipe", "TCPStore", "store->get"];
 
 /// How the job was launched.
@@ -25,7 +26,7 @@ pub struct JobContext<'a> {
     pub launch_blocking: bool,
 }
 
-/// `None` where nothing failed: the job finished, or it stopped as it was told to.
+/// `None` if nothing failed: the job finished, or it stopped on request.
 pub fn job(outcome: &Outcome, context: &JobContext<'_>) -> Option<Failure> {
     let unfinished_ranks = unfinished_ranks(outcome);
     let Some((failed_first, root_cause)) = failed_first(&unfinished_ranks, outcome.ending) else {
@@ -78,7 +79,7 @@ pub fn exit_code(outcome: &Outcome) -> u8 {
             let unfinished_ranks = unfinished_ranks(outcome);
             let status = failed_first(&unfinished_ranks, outcome.ending)
                 .and_then(|(failed_first, _)| failed_first.own_status());
-            // Had we not stopped it, Python would have exited with 1.
+            // If the launcher had not stopped the rank, Python would have exited with 1.
             status.map_or(exit::FAILURE, Status::exit_code)
         }
     }
@@ -112,7 +113,7 @@ fn failed_first<'a>(
     })
 }
 
-/// A rank that lost a peer, when no rank failed before it, lost one that had finished.
+/// If the first failure is a lost connection, the rank at the other end may have exited with 0.
 fn note_finished_rank(failure: &mut Failure, outcome: &Outcome, incident: &Incident, at: SystemTime) {
     let has_exited = |end: &&RankEnd| {
         end.status.is_success() && (end.stopped.is_none() || end.ended < at + SOCKET_CLOSE_TO_EXIT)

@@ -1,4 +1,4 @@
-//! The failure in a saved log.
+//! Diagnoses a saved log.
 
 use std::io::{self, Read};
 
@@ -23,7 +23,8 @@ pub fn log(input: impl Read) -> io::Result<Option<Failure>> {
         Some(exit) => exit.rank,
         None => incident.writer.rank.or(incident.writer.label),
     };
-    // An error with no rank on it is most likely of the rank that the launcher saw fail first.
+    // An error without a rank prefix most likely belongs to the first rank that the launcher reported as
+    // failed.
     let no_connection_lost = scan.incidents.iter().all(|other| other.role() != ErrorRole::ConnectionLost);
     let first_exit = scan.incidents.iter().find(|incident| incident.exit.is_some() && no_connection_lost);
     failure.rank = rank_of(first_error)
@@ -43,11 +44,12 @@ pub fn log(input: impl Read) -> io::Result<Option<Failure>> {
         }
     }
     if srun_waited(&scan.incidents) {
-        let note = "srun let the other tasks wait for the one that had failed: add `--kill-on-bad-exit`";
+        let note =
+            "srun let the other tasks keep waiting for the task that had failed: add `--kill-on-bad-exit`";
         failure.notes.push(note.to_owned());
     }
     if scan.has_continued {
-        failure.notes.push("the log goes on after this failure, and shows no later one".to_owned());
+        failure.notes.push("the log continues after this failure, and shows no later failure".to_owned());
     }
     Ok(Some(failure))
 }
@@ -58,7 +60,7 @@ fn failed_node(incident: &Incident) -> Option<String> {
     rest.split_whitespace().next().map(str::to_owned)
 }
 
-/// Whether srun reported a task's end, and other ranks still ran into a timeout afterwards.
+/// Whether srun reported a task's exit, and other ranks still waited until a timeout after that.
 fn srun_waited(incidents: &[Incident]) -> bool {
     let is_from_srun = |incident: &Incident| {
         incident.exit.as_ref().is_some_and(|exit| exit.host.is_some() && exit.local_rank.is_none())

@@ -1,7 +1,8 @@
-//! From exits and output to the first cause.
+//! Finds the first cause of a failure, from exit statuses and output.
 //!
-//! `scan` finds the incidents in a text, `incident` ranks them, and `signatures` names them. `job` does
-//! that for each rank of a job that we ran, and `log` for a saved log.
+//! `scan` finds the incidents (errors and exits) in a text, `signatures` recognises the known ones, and
+//! `incident` chooses the root cause. `job` does that for each rank of a job that gpulaunch ran, and `log`
+//! for a saved log. `node_evidence` adds what the node shows after the failure.
 
 mod assertion;
 mod exit_message;

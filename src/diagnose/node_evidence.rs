@@ -1,4 +1,4 @@
-//! Sets what the text says against what the node shows afterwards.
+//! Checks the diagnosis from the text against the state of the node after the failure.
 
 use super::signatures::{ErrorRole, GPU_FAULT, HOST_OOM, KILLED, LOADER_WORKER_DIED, SHARED_MEMORY};
 use crate::checks;
@@ -14,7 +14,7 @@ use crate::text::count;
 const ENOUGH_SHARED_MEMORY: u64 = 8 << 30;
 
 impl Failure {
-    /// `aftermath` must be of the culprit's node.
+    /// `facts` must come from the node of the rank that failed first.
     pub fn add_evidence(&mut self, facts: &FactsAfterFailure) {
         self.add_memory_evidence(facts);
         if let Some(space) = facts.shared_memory.filter(|_| self.is(&SHARED_MEMORY)) {
@@ -41,8 +41,10 @@ impl Failure {
                 self.set_cause(&HOST_OOM);
                 let limit = facts.memory_limit.map(|limit| format!(", whose limit is {}", size(limit)));
                 let kills = count(kills, "OOM kill");
-                self.notes
-                    .push(format!("the kernel counts {kills} in our cgroup{}", limit.unwrap_or_default()));
+                self.notes.push(format!(
+                    "the kernel counts {kills} in the job's cgroup{}",
+                    limit.unwrap_or_default()
+                ));
             }
             _ => {}
         }
@@ -63,13 +65,14 @@ impl Failure {
             (None, Some(_)) => "the GPU is healthy, and the kernel logged no hardware Xid".to_owned(),
             (None, None) => "NVML finds the GPU healthy (the kernel's Xids could not be read)".to_owned(),
         };
-        // A rank that waited is not the one whose GPU matters.
+        // After a timeout, the GPU that matters is that of the missing rank, not that of the rank that
+        // waited.
         let has_waited = self.signature().is_some_and(|signature| signature.role == ErrorRole::Timeout);
         if gpus.why_health_is_unknown().is_none() && !has_waited {
             self.fault = self.fault.or(Some(Fault::Job));
         }
         self.verdict = Some(match self.fault {
-            Some(Fault::Node) => format!("the node, by the error itself; {health}"),
+            Some(Fault::Node) => format!("the node, according to the error message; {health}"),
             Some(_) => format!("the job, not the node: {health}"),
             None => format!("unknown: {health}"),
         });
@@ -86,7 +89,8 @@ impl Failure {
     }
 }
 
-/// What is wrong with the hardware. Of the job's other GPUs only what is new counts: it may not use them.
+/// What is wrong with the hardware. For the other visible GPUs only new faults count, because the job may not
+/// use them.
 fn hardware_fault(gpus: &Gpus, own_gpu: Option<&Device>, xids: &[Xid]) -> Option<String> {
     let is_gone = gpus.lost() > 0 || own_gpu.is_none();
     let is_visible = |xid: &&Xid| {
@@ -110,9 +114,9 @@ fn hardware_fault(gpus: &Gpus, own_gpu: Option<&Device>, xids: &[Xid]) -> Option
         faults.into_iter().find(|fault| fault.severity == Severity::Error).map(|fault| fault.message);
     logged.or(reported).or_else(|| match gpus.visible {
         Driver::Failed { .. } | Driver::Crashed { .. } | Driver::Silent => {
-            Some("the driver worked before the job, and no longer does".to_owned())
+            Some("the driver worked before the job, and does not work now".to_owned())
         }
-        _ => (gpus.lost() > 0).then(|| format!("NVML has lost {}", count(gpus.lost(), "GPU"))),
+        _ => (gpus.lost() > 0).then(|| format!("NVML cannot reach {}", count(gpus.lost(), "GPU"))),
     })
 }
 
@@ -125,7 +129,7 @@ fn about_shared_memory(space: Space) -> String {
     if space.free_bytes < ENOUGH_SHARED_MEMORY {
         seen
     } else {
-        format!("{seen}; if that is ample, suspect a mapped file that was truncated or whose disk is full")
+        format!("{seen}; if that is enough, look for a mapped file that was truncated or whose disk is full")
     }
 }
 

@@ -1,4 +1,4 @@
-//! One rank of a job that we ran: what its output, its timing and its status hold against it.
+//! The evidence about one rank of a job that gpulaunch ran: its output, its timing and its exit status.
 
 use std::time::{Duration, SystemTime};
 
@@ -10,16 +10,17 @@ use super::scan::{self, LAST_LINES, Scan};
 use super::signatures::ErrorRole;
 use crate::model::outcome::{RankEnd, Status};
 
-/// How long a process may take from its fatal error to its exit, before we doubt that it was fatal.
+/// If a process runs for longer than this after an error, the error was probably not fatal.
 const LONGEST_EXIT: Duration = Duration::from_secs(60);
-/// A rank can hang in its clean-up until its peers time out, by default after half an hour at most.
+/// A rank can hang in its clean-up until the other ranks time out. By default that takes at most half an
+/// hour.
 const LONGEST_CLEAN_UP: Duration = Duration::from_secs(35 * 60);
-/// Lines that are printed together reach us within this.
+/// Lines that are printed together reach the launcher within this time.
 const SAME_MOMENT: Duration = Duration::from_millis(50);
 
 pub struct RankEvidence<'a> {
     pub end: &'a RankEnd,
-    /// With only the incidents that may have ended it, and its exit as the last.
+    /// Holds only the incidents that may have ended the rank. The rank's exit is the last incident.
     pub scan: Scan,
 }
 
@@ -48,11 +49,12 @@ impl<'a> RankEvidence<'a> {
         root_cause(&self.scan.incidents)
     }
 
-    /// Its claim against other ranks. A rank that we had to stop may have been healthy.
+    /// The priority of this rank's root cause, for comparison with other ranks. A rank that the launcher had
+    /// to stop may have been healthy.
     pub fn priority(&self, RootCause { priority, incident, .. }: RootCause<'_>) -> Priority {
         let Some(stopped) = self.end.stopped.filter(|_| self.was_stopped()) else {
             return match priority {
-                // It did end by itself, so whatever it said last was fatal.
+                // The rank exited without being stopped, so its last error was fatal.
                 Priority::PossiblyFatal | Priority::ExitWithoutError => Priority::FatalError,
                 _ if incident.role() == ErrorRole::Stopped => Priority::EndedFromOutside,
                 priority => priority,
@@ -60,7 +62,8 @@ impl<'a> RankEvidence<'a> {
         };
         let is_late = self.time_of(incident.line) > stopped;
         match priority {
-            // Its clean-up can make a peer fail before it has said why. Or it only answers our signal.
+            // A rank's clean-up can make another rank fail before the first rank has printed its error. But
+            // the exit may also be only a reaction to the launcher's signal.
             Priority::ExitWithoutError => Priority::EndedFromOutside,
             Priority::FatalError if is_late => Priority::EndedFromOutside,
             _ if is_late => Priority::Fallback,
@@ -73,19 +76,21 @@ impl<'a> RankEvidence<'a> {
         }
     }
 
-    /// Whether it ended after we told it to. A crash was under way already.
+    /// Whether the rank ended after the launcher told it to stop. A crash does not count, because it had
+    /// begun before.
     pub fn was_stopped(&self) -> bool {
         let has_crashed =
             matches!(self.end.status, Status::Signal(SIGSEGV | SIGBUS | SIGILL | SIGFPE | SIGABRT));
         self.end.stopped.is_some() && !has_crashed
     }
 
-    /// Its status, unless that only tells of our signal.
+    /// The rank's exit status, unless it is only the result of the launcher's signal.
     pub fn own_status(&self) -> Option<Status> {
         Some(self.end.status).filter(|status| !self.was_stopped() || matches!(status, Status::Code(1..=128)))
     }
 
-    /// When it wrote that line of its tail. What comes after the tail came when it stopped working.
+    /// When the rank wrote that line of its tail. A line number after the tail gives the time at which the
+    /// rank was stopped or exited.
     pub fn time_of(&self, line: u64) -> SystemTime {
         let index = usize::try_from(line.saturating_sub(1)).unwrap_or(usize::MAX);
         self.end.tail.get(index).map_or(self.stop_or_exit_time(), |line| line.at)
@@ -108,14 +113,15 @@ impl<'a> RankEvidence<'a> {
         self.end.tail.iter().any(|line| line.at > since && line.at < self.stop_or_exit_time())
     }
 
-    /// Whether there is any sign of life after it, which exit handlers give too.
+    /// Whether the rank showed any activity after the incident. Output from exit handlers counts too.
     fn continued_after(&self, incident: &Incident) -> bool {
         self.wrote_stdout_after(incident, Duration::ZERO)
             || self.wrote_stderr_after(incident)
             || self.ran_long_after(incident)
     }
 
-    /// What the text alone cannot show: that it went on printing elsewhere, or lived on for long.
+    /// Whether the rank survived the incident, judged by what the text of stderr does not show: later output
+    /// on stdout, or a long time until the exit.
     fn has_survived(&self, incident: &Incident) -> bool {
         if self.wrote_stdout_after(incident, LONGEST_EXIT) {
             return true;

@@ -1,4 +1,4 @@
-//! What a failed attempt left on this node: OOM kills, a full /dev/shm, a sick GPU.
+//! Facts about this node after a failed attempt: OOM kills, a full /dev/shm, a faulty GPU.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -17,24 +17,25 @@ pub struct Baseline {
 
 #[derive(Clone, Debug, Default)]
 pub struct FactsAfterFailure {
-    /// How many processes of our cgroup the kernel has killed for memory since the baseline, if it says.
+    /// How many processes of the launcher's cgroup the OOM killer has ended since the baseline, if the kernel
+    /// reports that.
     pub oom_kills: Option<u64>,
     pub memory_limit: Option<u64>,
     pub shared_memory: Option<Space>,
-    /// A fresh look at the GPUs, where one was asked for.
+    /// The result of probing the GPUs again, if that was requested.
     pub gpus: Option<Gpus>,
-    /// The mask that they were seen under.
+    /// The value of `CUDA_VISIBLE_DEVICES` for that probe.
     pub mask: Option<String>,
-    /// Those since the baseline, where the kernel's log can be read.
+    /// The Xids since the baseline, if the kernel's log can be read.
     pub xids: Option<Vec<Xid>>,
 }
 
 impl Baseline {
     pub fn take() -> Self {
-        Self { taken: SystemTime::now(), memory: MemoryCgroup::of_our_cgroup() }
+        Self { taken: SystemTime::now(), memory: MemoryCgroup::of_this_process() }
     }
 
-    /// Probes the GPUs again only if it is given the request, since that takes a while.
+    /// Probes the GPUs again only if it is given the request, because probing is slow.
     pub fn look(&self, request: Option<&Request>) -> FactsAfterFailure {
         let memory = self.memory.as_ref();
         FactsAfterFailure {
@@ -65,7 +66,7 @@ const CONTROLLERS: &[MemoryController] = &[
 /// Version 1 writes "no limit" as a number near 2^63.
 const NO_LIMIT: u64 = 1 << 60;
 
-/// The nearest cgroup above us that counts OOM kills, and its count when we found it.
+/// The nearest enclosing cgroup that counts OOM kills, and its count at the baseline.
 #[derive(Clone, Debug)]
 struct MemoryCgroup {
     controller: &'static MemoryController,
@@ -74,7 +75,7 @@ struct MemoryCgroup {
 }
 
 impl MemoryCgroup {
-    fn of_our_cgroup() -> Option<Self> {
+    fn of_this_process() -> Option<Self> {
         Self::find(Path::new("/sys/fs/cgroup"), &fs::read_to_string("/proc/self/cgroup").ok()?)
     }
 
@@ -83,7 +84,7 @@ impl MemoryCgroup {
             let mut entries = membership.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'));
             let (_, path) =
                 entries.find(|(names, _)| names.split(',').any(|name| name == controller.name))?;
-            // A container has its own cgroup mounted as the root, and may still be told the host's path.
+            // A container has its own cgroup mounted as the root, but `/proc/self/cgroup` may show the host's path.
             Path::new(path.trim_start_matches('/')).ancestors().find_map(|path| {
                 let folder = mounts.join(controller.name).join(path);
                 Some(Self { controller, kills: kills(&folder.join(controller.events))?, folder })
@@ -95,7 +96,7 @@ impl MemoryCgroup {
         kills(&self.folder.join(self.controller.events))?.checked_sub(self.kills)
     }
 
-    /// SLURM sets it on the job or the step, above the task.
+    /// SLURM sets the limit on the job or the step, above the task.
     fn limit(&self) -> Option<u64> {
         let read =
             |folder: &Path| fs::read_to_string(folder.join(self.controller.limit)).ok()?.trim().parse().ok();
@@ -139,7 +140,7 @@ mod tests {
     }
 
     #[test]
-    fn an_old_kernel_says_nothing() {
+    fn an_old_kernel_has_no_count() {
         let root = tempfile::tempdir().unwrap();
         write(root.path(), "memory/memory.oom_control", "oom_kill_disable 0\nunder_oom 0\n");
         assert!(MemoryCgroup::find(root.path(), "4:memory:/\n").is_none());

@@ -7,31 +7,31 @@ use super::outcome::Status;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Failure {
-    /// The rank that failed first. This and the next three are absent where a log does not say.
+    /// The rank that failed first. This field and the next three are absent if a log does not show them.
     pub rank: Option<u32>,
     pub host: Option<String>,
     /// Its entry of `CUDA_VISIBLE_DEVICES`.
     pub gpu: Option<String>,
-    /// How it ended, unless we ended it.
+    /// How the rank ended, unless the launcher stopped it.
     pub status: Option<Status>,
-    /// Where the failure starts in a saved log, from 1.
+    /// The line on which the failure starts in a saved log, counted from 1.
     pub log_line: Option<u64>,
     /// Its exception or error message, in one line or a few.
     pub error: Option<String>,
     /// The innermost frame in the user's own code.
     pub frame: Option<UserFrame>,
-    /// The line that shows the cause, where `error` does not.
+    /// The line that shows the cause, if `error` does not.
     pub evidence: Option<String>,
-    /// Absent for a failure that we do not know.
+    /// Absent for an unknown failure.
     pub cause: Option<Cause>,
-    /// Whether the node or the job has to change, where that is known.
+    /// Whether the node or the job is at fault, if that is known.
     pub fault: Option<Fault>,
-    /// What the GPU's health says about `fault`.
+    /// A sentence that explains `fault` from the GPU's health.
     pub verdict: Option<String>,
     pub notes: Vec<String>,
-    /// The command that finds the true line of an asynchronous CUDA error.
+    /// The command that finds the line that caused an asynchronous CUDA error.
     pub rerun: Option<String>,
-    /// What the rank printed last, where it gave no error.
+    /// What the rank printed last, if it printed no error.
     pub last_lines: Vec<String>,
     pub others: Others,
 }
@@ -52,12 +52,12 @@ pub struct Cause {
     pub hint: String,
 }
 
-/// What became of the other ranks.
+/// What happened to the other ranks.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Others {
     pub same_error: Vec<u32>,
     pub other_error: Vec<u32>,
-    /// They lost a peer or timed out.
+    /// They lost the connection to another rank, or timed out.
     pub consequence: Vec<u32>,
     /// The launcher stopped them.
     pub stopped: Vec<u32>,

@@ -1,4 +1,4 @@
-//! The last lines of a failed job.
+//! Renders the report that is printed at the end of a failed job.
 
 use std::fmt::Write;
 
@@ -11,9 +11,9 @@ use crate::text::{join, numbered, printable};
 const MOST_LINES: usize = 20;
 /// Labels are right-aligned in this many columns, and followed by a colon and a space.
 const LABEL: usize = 7;
-/// Our own sentences are wrapped to this many columns, after the label.
+/// gpulaunch's own sentences are wrapped to this many columns, after the label.
 const PROSE: usize = 100;
-/// Text from a log is never wrapped, so that it can be searched for, but it is cut after this.
+/// Text from a log is never wrapped, so that it can be searched for, but it is cut after this many characters.
 const QUOTE: usize = 300;
 
 const BOLD: Style = Style::new().bold();
@@ -107,7 +107,7 @@ fn quote(text: &str) -> String {
     }
 }
 
-/// Wraps each sentence, never inside backticks: what is to be typed stays on one line.
+/// Wraps each sentence, but never inside backticks, so that a command stays on one line.
 fn prose(sentences: impl IntoIterator<Item = impl AsRef<str>>) -> Vec<String> {
     let mut lines = Vec::new();
     for sentence in sentences {

@@ -3,13 +3,13 @@
 import sys
 
 if sys.path[0] == "":
-    del sys.path[0]  # a file in the working directory must not stand in for a module
+    del sys.path[0]  # a file in the working directory must not be imported instead of a module
 
 import json
 import os
 import time
 
-os.dup2(2, 1)  # NCCL logs to stdout, which is for the report
+os.dup2(2, 1)  # NCCL logs to stdout, which is reserved for the report
 
 import torch  # noqa: E402
 import torch.distributed as dist  # noqa: E402
@@ -30,8 +30,8 @@ def join(backend: str) -> torch.device:
     return device
 
 
-def settle(device: torch.device) -> float:
-    """The time, once the device has done all that it was given."""
+def synchronized_time(device: torch.device) -> float:
+    """The time, after the device has finished all queued work."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
     return time.perf_counter()
@@ -41,7 +41,7 @@ def main(backend: str, result_file: str = "") -> None:
     device = join(backend)
     rank, ranks = dist.get_rank(), dist.get_world_size()
 
-    # Whole numbers add up exactly in any order. They differ by place and by rank.
+    # Whole numbers add up exactly in any order. They differ by position and by rank.
     pattern = torch.arange(BYTES[backend] // 4, dtype=torch.int32, device=device) % 251
     values = pattern + (rank + 1)
     dist.all_reduce(values)
@@ -51,10 +51,10 @@ def main(backend: str, result_file: str = "") -> None:
 
     # Every rank has checked its sum once this returns, so they also start the clock together.
     dist.all_reduce(values.zero_())
-    began = settle(device)
+    began = synchronized_time(device)
     for _ in range(ROUNDS):
         dist.all_reduce(values)
-    seconds = (settle(device) - began) / ROUNDS
+    seconds = (synchronized_time(device) - began) / ROUNDS
 
     if result_file:
         with open(result_file, "w") as file:

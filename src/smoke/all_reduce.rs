@@ -1,4 +1,4 @@
-//! A real all-reduce with the job's own torch, run through the launch path.
+//! A real all-reduce with the job's own torch, started in the same way as the job's workers.
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -12,9 +12,9 @@ use crate::model::finding::{Finding, codes};
 use crate::text::count;
 
 codes! {
-    /// The GPUs compute, but an all-reduce with the job's torch failed, gave a wrong sum or did not finish. Run
-    /// the check again with `NCCL_DEBUG=INFO`. If `NCCL_P2P_DISABLE=1` cures a hang, the IOMMU or PCIe ACS
-    /// blocks peer traffic. Between nodes, suspect `NCCL_SOCKET_IFNAME` and the firewall.
+    /// The GPUs work, but an all-reduce with the job's torch failed, gave a wrong sum or did not finish. Run
+    /// the check again with `NCCL_DEBUG=INFO`. If `NCCL_P2P_DISABLE=1` fixes a hang, the IOMMU or PCIe ACS
+    /// blocks peer-to-peer traffic. Between nodes, check `NCCL_SOCKET_IFNAME` and the firewall.
     FAILED = "smoke-all-reduce-failed", Smoke, Node;
 }
 
@@ -51,7 +51,7 @@ impl AllReduce {
         FAILED.error(message, format!("{DEBUG_HINT} or `NCCL_P2P_DISABLE=1`; `--smoke-timeout` waits longer"))
     }
 
-    /// The node is to blame, unless the diagnosis says otherwise.
+    /// The node is at fault, unless the diagnosis shows that the job is.
     pub fn failed(failure: Option<&Failure>) -> Finding {
         let Some(Failure { rank, status, error, fault, .. }) = failure else {
             return FAILED.error("the all-reduce ended without a result", DEBUG_HINT);
@@ -64,7 +64,7 @@ impl AllReduce {
         Finding { fault: fault.unwrap_or(finding.fault), ..finding }
     }
 
-    /// In bytes a second, scaled as nccl-tests does so that it compares with the links' own speed.
+    /// In bytes per second, scaled as in nccl-tests so that it can be compared with the speed of the links.
     fn bus_bandwidth(&self) -> f64 {
         let ranks = f64::from(self.ranks);
         f64::from(self.bytes) / self.seconds * 2.0 * (ranks - 1.0) / ranks

@@ -1,4 +1,4 @@
-//! `check --smoke`: proof that the GPUs compute.
+//! `check --smoke`: tests that the GPUs compute correctly.
 
 mod all_reduce;
 
@@ -11,32 +11,34 @@ use crate::request::Request;
 use crate::text::{count, join};
 
 codes! {
-    /// A GPU could not make a context, copy 4 MiB or run a small kernel, or it gave a wrong result. Unless the
-    /// message says that it is full or busy, the GPU or its driver is faulty: look for `NVRM: Xid` lines in
-    /// `dmesg`, and use another node.
+    /// A GPU could not create a context, copy 4 MiB or run a small kernel, or it gave a wrong result. Unless
+    /// the message says that the GPU is full or busy, the GPU or its driver is faulty: look for `NVRM: Xid`
+    /// lines in `dmesg`, and use another node.
     COMPUTE = "smoke-gpu-failed", Smoke, Node;
 
-    /// Two GPUs claim peer access, but a direct copy between them failed, hung or arrived wrong, so NCCL would
-    /// hang or corrupt gradients. On PCIe machines the usual cause is the IOMMU or ACS; turn it off in the
-    /// firmware. `NCCL_P2P_DISABLE=1` avoids the path meanwhile, and makes this a warning.
+    /// Two GPUs report peer access, but a direct copy between them failed, hung or delivered wrong data, so
+    /// NCCL would hang or corrupt gradients. On PCIe machines the usual cause is the IOMMU or ACS; turn it
+    /// off in the firmware. Until then, `NCCL_P2P_DISABLE=1` avoids direct copies and makes this finding a
+    /// warning.
     PEER_COPY = "smoke-peer-copy-failed", Smoke, Node;
 
-    /// `--smoke` had nothing to try: the job uses no GPU, and its Python has no torch or is hidden behind a
-    /// wrapper. Activate the job's environment, or name its interpreter after `--`.
+    /// `--smoke` had nothing to test: the job uses no GPU, and its Python has no torch or is started by a
+    /// wrapper script. Activate the job's environment, or name its interpreter after `--`.
     NOTHING = "smoke-nothing-to-try", Smoke, Job;
 }
 
-/// One broken switch fails every pair, and a few are enough to show it.
+/// One broken switch makes every pair fail, so only the first few failures are listed.
 const MOST_FAILURES_NAMED: usize = 3;
 
 #[derive(Clone, Debug, Default)]
 pub struct SmokeResult {
-    /// What was proved, for the topic's line.
+    /// What was verified, for the smoke test's line in the output of `check`.
     pub summary: String,
     pub findings: Vec<Finding>,
 }
 
-/// Tries every visible GPU and every pair of peers, and tells `progress` of each stage.
+/// Tests every visible GPU and every pair of GPUs with peer access. Calls `progress` at the start of each
+/// stage.
 pub fn devices(request: &Request, progress: &dyn Fn(&str)) -> SmokeResult {
     let mut stage = None;
     let results = smoke_test::run(request, |test, devices| {
@@ -50,7 +52,7 @@ pub fn devices(request: &Request, progress: &dyn Fn(&str)) -> SmokeResult {
 
 pub fn nothing_to_try() -> Finding {
     NOTHING.warning(
-        "`--smoke` proved nothing: the job uses no GPU, and no torch was found for an all-reduce",
+        "`--smoke` tested nothing: the job uses no GPU, and no torch was found for an all-reduce",
         "name the job's interpreter: `gpulaunch check --smoke -- /path/to/python train.py`",
     )
 }
@@ -108,14 +110,14 @@ fn peer_failure(seen: String, request: &Request) -> Finding {
     if is("NCCL_P2P_DISABLE", "1") || is("NCCL_P2P_LEVEL", "LOC") {
         PEER_COPY.warning(
             seen,
-            "NCCL is already told to avoid this path; to mend it, turn off the IOMMU and PCIe ACS",
+            "NCCL is already set to avoid direct copies; to fix them, turn off the IOMMU and PCIe ACS",
         )
     } else {
         PEER_COPY.error(seen, "turn off the IOMMU and PCIe ACS; until then, `export NCCL_P2P_DISABLE=1`")
     }
 }
 
-/// By its number in the table of `check`, which is the mask's.
+/// Names a GPU by its index in the mask, as the table of `check` does.
 fn name(place: usize, device: Option<&Device>, request: &Request) -> String {
     let entries = request.shape.mask.as_ref().map(|mask| mask::read(&mask.value).entries).unwrap_or_default();
     let gpu = if let Some(Entry::Index(index)) = entries.get(place) { *index as usize } else { place };
@@ -125,8 +127,8 @@ fn name(place: usize, device: Option<&Device>, request: &Request) -> String {
 
 fn described(failure: &TestFailure) -> String {
     let work = |step: &TestStep| match step {
-        TestStep::Context => "making a context",
-        TestStep::Copy => "a copy there and back",
+        TestStep::Context => "creating a context",
+        TestStep::Copy => "a copy to the GPU and back",
         TestStep::Kernel => "a kernel",
         TestStep::PeerCopy => "a direct copy",
     };

@@ -31,7 +31,7 @@ def rank_1(statement):
     return f"import os, signal, sys, time\nif os.environ['RANK'] == '1':\n    {statement}\ntime.sleep(200)\n"
 
 
-def test_the_culprit_exits_last(box):
+def test_the_rank_that_failed_first_exits_last(box):
     script = """
 if rank == 1:
     atexit.register(time.sleep, 200)
@@ -48,7 +48,7 @@ dist.all_reduce(torch.ones(1))
     assert "ValueError: bad shard" in box.run("diagnose", box.write("job.log", result.stderr)).stdout
 
 
-def test_rank_0_takes_the_store_with_it(box):
+def test_the_store_ends_when_rank_0_exits(box):
     script = """
 import psutil
 pids = [None, None]
@@ -62,7 +62,7 @@ if rank == 1:
     assert (result.failure["rank"], result.cause) == (1, "store-gone"), result.stderr
 
 
-def test_an_error_file_is_read_where_stderr_says_nothing(box):
+def test_an_error_file_is_read_if_stderr_is_empty(box):
     script = """
     import os, time
     from torch.distributed.elastic.multiprocessing.errors import record
@@ -109,7 +109,7 @@ def test_an_exception_that_was_survived_is_not_blamed(box, stream):
         ("SIGSEGV", 139, "native-crash", "PYTHONFAULTHANDLER"),
     ],
 )
-def test_a_death_by_signal(box, name, code, cause, words):
+def test_a_rank_killed_by_a_signal(box, name, code, cause, words):
     result = fail(box, rank_1(f"os.kill(os.getpid(), signal.{name})"))
     assert (result.returncode, result.failure["rank"], result.cause) == (code, 1, cause)
     assert f"killed by {name}" in result.text and words in result.text
@@ -124,7 +124,7 @@ def test_the_rerun_command_turns_launch_blocking_on(box):
     assert "launch blocking was on" in again.stderr and "rerun:" not in again.stderr
 
 
-def test_a_sick_gpu_blames_the_node(box):
+def test_a_faulty_gpu_blames_the_node(box):
     machine = standin(gpus=2, remap_failed={1: True})
     (code,) = box.check(env=machine)["codes"]
     crash = "raise RuntimeError('CUDA error: unspecified launch failure')"

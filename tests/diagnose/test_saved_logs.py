@@ -1,4 +1,4 @@
-"""`gpulaunch diagnose`. The wordings and disguises of logs are tested in src/diagnose/tests."""
+"""`gpulaunch diagnose`. The wordings and formats of logs are tested in src/diagnose/tests."""
 
 import gzip
 import json
@@ -55,7 +55,7 @@ def test_a_log_that_cannot_be_read_is_not_called_healthy(box):
         assert result.returncode == 2 and problem in result.stderr
 
 
-def test_memory_does_not_grow_with_an_endless_line(box):
+def test_memory_does_not_grow_with_a_very_long_line(box):
     process = box.start("diagnose", stdin=subprocess.PIPE, text=False)
 
     def peak_after(megabytes):

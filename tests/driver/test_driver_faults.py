@@ -1,10 +1,10 @@
-"""A driver that is missing, shadowed, broken, crashing or hanging gets the right verdict."""
+"""A driver that is missing, shadowed, broken, crashing or hanging gets the right finding and exit code."""
 
 import pytest
 from support.driver import gpu_uuid, standin, toolkit_stubs, verdict, words
 
 
-def behind(folder, env):
+def with_folder_first(folder, env):
     return {**env, "LD_LIBRARY_PATH": f"{folder}:{env['LD_LIBRARY_PATH']}"}
 
 
@@ -16,7 +16,7 @@ def test_a_working_driver_lists_its_gpus(box, machine):
 
 
 @pytest.mark.parametrize(
-    ("fault", "code", "cure"),
+    ("fault", "code", "fix"),
     [
         (802, "fabric-manager-down", "nvidia-fabricmanager"),
         (803, "driver-mismatch", "reboot"),
@@ -29,14 +29,14 @@ def test_a_working_driver_lists_its_gpus(box, machine):
     ],
 )
 @pytest.mark.parametrize("mask", [None, "0,1"])
-def test_a_failing_driver_is_the_nodes_fault(box, fault, code, cure, mask):
+def test_a_failing_driver_is_the_nodes_fault(box, fault, code, fix, mask):
     report = box.check(env={**standin(init=fault), "CUDA_VISIBLE_DEVICES": mask})
     assert verdict(report) == (69, [code])
-    assert cure in words(report)
+    assert fix in words(report)
     assert not list(box.path.glob("core*"))
 
 
-def test_a_hanging_driver_meets_the_deadline(box):
+def test_a_hanging_driver_times_out(box):
     report = box.check("--probe-timeout", "1", env=standin(init="hang", nvml="hang"))
     assert verdict(report) == (69, ["driver-hung"])
 
@@ -46,10 +46,10 @@ def test_a_gpu_that_fails_after_the_driver_started(box):
 
 
 @pytest.mark.parametrize(("folder", "error"), [("compat", 804), ("conda-lib", 803)])
-def test_a_stray_library_is_named(box, folder, error):
+def test_a_wrong_library_is_named(box, folder, error):
     env = standin(init=error, with_nvml=False)
     (box.path / folder).symlink_to(env["LD_LIBRARY_PATH"])
-    report = box.check(env=behind(box.path / folder, env))
+    report = box.check(env=with_folder_first(box.path / folder, env))
     assert f"{folder}/libcuda.so.1" in words(report) and "LD_LIBRARY_PATH" in words(report)
 
 
@@ -64,27 +64,27 @@ def test_cudas_answer_survives_a_crash_of_nvml(box, fault):
     assert verdict(report) == (0, ["nvml-unresponsive"])
 
 
-def test_one_gpu_that_hangs_nvml_costs_only_its_own_readings(box):
+def test_one_gpu_that_hangs_nvml_loses_only_its_own_readings(box):
     report = box.check(env=standin(query={1: "hang"}, ecc_uncorrected={2: 1}))
     assert verdict(report) == (0, ["nvml-unresponsive", "gpu-ecc-errors"])
 
 
 @pytest.mark.parametrize("tmpdir", ["tmp", "missing"])
 def test_a_toolkit_stub_does_not_hide_the_driver(box, tmpdir):
-    env = {**behind(toolkit_stubs(), standin()), "TMPDIR": box.path / tmpdir}
+    env = {**with_folder_first(toolkit_stubs(), standin()), "TMPDIR": box.path / tmpdir}
     assert verdict(box.check("--nproc-per-node", "8", env=env)) == (0, [])
     assert not list(box.tmp.iterdir())
 
 
-def test_a_stub_in_the_drivers_place_is_the_jobs_fault(box):
-    report = box.check(env=behind(toolkit_stubs(as_driver=True), standin()))
+def test_a_stub_loaded_instead_of_the_driver_is_the_jobs_fault(box):
+    report = box.check(env=with_folder_first(toolkit_stubs(as_driver=True), standin()))
     assert verdict(report) == (78, ["driver-stub"])
     assert str(toolkit_stubs(as_driver=True)) in words(report)
 
 
 def test_an_empty_library_is_named(box):
     empty = box.write("lib/libcuda.so.1", "")
-    report = box.check(env=behind(empty.parent, standin()))
+    report = box.check(env=with_folder_first(empty.parent, standin()))
     assert verdict(report) == (69, ["driver-unloadable"])
     assert str(empty) in words(report)
 
@@ -114,7 +114,7 @@ def test_the_node_is_not_blamed_for_the_jobs_settings(box, name, value):
 
 
 @pytest.mark.parametrize("option", [["--cpu"], ["--assume-gpus", "8"]])
-def test_no_probe_where_no_gpu_is_wanted_here(box, option):
+def test_no_probe_if_no_local_gpu_is_needed(box, option):
     log = box.path / "calls"
     assert verdict(box.check(*option, env=standin(init=802, log=log))) == (0, [])
     assert not log.exists()
@@ -127,7 +127,7 @@ def test_assumed_gpus_are_counted_after_the_mask(box):
 
 
 @pytest.mark.parametrize(("mask", "probes"), [(None, 1), ("0,1", 1), ("0,9", 2), ("9", 2)])
-def test_the_driver_is_asked_again_only_if_the_mask_lost_something(box, mask, probes):
+def test_the_driver_is_asked_again_only_if_the_mask_may_hide_a_gpu(box, mask, probes):
     log = box.path / "calls"
     box.check(env={**standin(log=log), "CUDA_VISIBLE_DEVICES": mask})
     assert log.read_text().count("cuInit") == probes

@@ -1,4 +1,4 @@
-"""What NVML reports of the job's own GPUs, and the healthy machines that look most like it."""
+"""What NVML reports of the job's own GPUs, and healthy machines whose readings are close to a fault."""
 
 import os
 import subprocess
@@ -9,8 +9,8 @@ from support.driver import gpu_uuid, standin, verdict, words
 
 MIXED = {"gpus": 2, "model": {0: "NVIDIA T400"}, "capability": {0: 75}}
 
-# What is wrong with GPU 3, the code, the exit code, and some of the words.
-SICK = [
+# What is wrong with GPU 3, the code, the exit code, and part of the message.
+FAULTS = [
     ({"query": 15}, "gpu-lost", 69, "reboot"),
     ({"query": 16}, "gpu-needs-reset", 69, "nvidia-smi -r -i 3"),
     ({"recovery_action": 1}, "gpu-needs-reset", 69, "a reset"),
@@ -60,12 +60,12 @@ HEALTHY = {
 }
 
 
-@pytest.mark.parametrize(("faults", "code", "exit_code", "said"), SICK, ids=[str(row[0]) for row in SICK])
-def test_a_sick_gpu_counts_only_if_the_job_uses_it(box, faults, code, exit_code, said):
+@pytest.mark.parametrize(("faults", "code", "exit_code", "text"), FAULTS, ids=[str(row[0]) for row in FAULTS])
+def test_a_faulty_gpu_counts_only_if_the_job_uses_it(box, faults, code, exit_code, text):
     env = standin(**{name: {3: value} for name, value in faults.items()})
     report = box.check(env=env)
     assert verdict(report) == (exit_code, [code])
-    assert said in words(report) and "on GPU 3" in words(report)
+    assert text in words(report) and "on GPU 3" in words(report)
     assert verdict(box.check("--nproc-per-node", "3", env=env)) == (0, [])
 
 
@@ -74,19 +74,19 @@ def test_no_false_alarm(box, machine):
     assert verdict(box.check(env=standin(**HEALTHY[machine]))) == (0, [])
 
 
-def test_gpus_are_joined_by_uuid_and_named_as_nvidia_smi_does(box):
+def test_gpus_are_matched_by_uuid_and_named_as_nvidia_smi_does(box):
     env = standin(remap_pending={5: 1})
     assert verdict(box.check("--gpu_ids", "0,1,2,3,4,6", env=env)) == (0, [])
     assert "on GPU 5" in words(box.check("--gpu_ids", "5", env=env))
 
 
-def test_gpus_with_one_trouble_share_a_finding(box):
+def test_gpus_with_the_same_fault_share_a_finding(box):
     report = box.check(env=standin(recovery_action={0: 1, 1: 1, 2: 4, 6: 1}))
     assert verdict(report) == (69, ["gpu-needs-reset"])
     assert "a reset on GPUs 0-1, 6; " in words(report) and "-i 0,1,2,6`" in words(report)
 
 
-def test_an_old_driver_still_shows_who_is_there(box):
+def test_an_old_driver_still_lists_the_processes(box):
     report = box.check(env=standin(old=True, processes={0: "4194305:900"}, used_mib={1: 800}))
     assert "pid 4194305 (900 MiB)" in words(report) and "800 MiB" in words(report)
 
@@ -108,21 +108,21 @@ def test_a_gpu_that_fell_off_the_bus(box, options, expected, error):
     assert verdict(box.check(*options, env=standin(lost={7: True}, lost_error=error))) == expected
 
 
-def test_a_gpu_that_we_may_not_open_is_not_lost(box):
+def test_a_gpu_without_access_permission_is_not_lost(box):
     assert verdict(box.check(env=standin(lost={7: True}, lost_error=4))) == (0, [])
 
 
 @pytest.mark.parametrize(
     ("mask", "is_moved"), [("2", True), ("0,5", True), ("0,1", False), (gpu_uuid(5), False)]
 )
-def test_a_lost_gpu_moves_the_indices_behind_it(box, mask, is_moved):
+def test_a_lost_gpu_shifts_the_later_indices(box, mask, is_moved):
     report = box.check("--gpu_ids", mask, env=standin(lost={2: True}))
     assert verdict(report) == (0, ["gpu-lost"] * is_moved)
     assert ("name other cards" in words(report)) == is_moved
 
 
 @pytest.mark.parametrize(("error", "code"), [(15, "gpu-lost"), (16, "gpu-needs-reset")])
-def test_a_gpu_so_sick_that_nvml_does_not_start(box, error, code):
+def test_a_gpu_fault_that_stops_nvml_from_starting(box, error, code):
     assert verdict(box.check(env=standin(nvml=error))) == (69, [code])
 
 
@@ -139,13 +139,13 @@ def test_a_lost_gpu_explains_a_failing_driver(box):
     assert "gpu-lost" in box.check(env=standin(lost={7: True}, init=999))["codes"]
 
 
-def test_exclusive_mode_is_how_mps_runs(box):
+def test_exclusive_mode_is_accepted_under_mps(box):
     env = standin(compute_mode=3, processes="4194305:30")
     pipes = box.write("mps/control", "").parent
     assert box.check(env={**env, "CUDA_MPS_PIPE_DIRECTORY": pipes})["exit"] == 0
 
 
-def test_a_pid_is_named_only_where_it_means_the_same_process(box):
+def test_a_pid_is_named_only_if_it_means_the_same_process(box):
     on_host = os.readlink("/proc/self/ns/pid") == "pid:[4026531836]"
     report = box.check(env=standin(gpus=1, processes=f"{os.getpid()}:700"))
     assert (f"pid {os.getpid()} (700 MiB)" in words(report)) != on_host

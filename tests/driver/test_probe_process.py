@@ -1,4 +1,4 @@
-"""The probe's life beside a launch. The `box` fixture fails any test that leaves one behind."""
+"""The probe process during a launch. The `box` fixture fails any test that leaves a probe running."""
 
 import os
 import signal
@@ -44,7 +44,7 @@ def test_the_probe_keeps_the_driver_open_for_a_while_with_no_context(box):
     assert "context" not in log.read_text()
 
 
-def test_a_stuck_probe_holds_neither_our_exit_nor_our_pipes(box):
+def test_a_stuck_probe_does_not_delay_the_exit_or_keep_pipes_open(box):
     log = box.path / "calls"
     reader, writer = os.pipe()
     launcher = start_job(box, log, pass_fds=[writer])
@@ -77,7 +77,7 @@ def test_a_schedulers_warning_is_not_a_crash_of_the_driver(box):
     assert launcher.returncode == 0, output
 
 
-def test_a_crash_is_named_where_sigchld_was_ignored(box):
+def test_a_crash_is_named_if_sigchld_was_ignored(box):
     report = box.check(
         env=standin(init="crash"), preexec_fn=lambda: signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     )

@@ -30,10 +30,10 @@ def test_healthy_gpus_pass(box, machine, proved):
 
 
 @pytest.mark.parametrize(
-    ("fault", "code", "said"),
+    ("fault", "code", "text"),
     [
-        ({"context": 2}, "smoke-gpu-failed", "making a context failed with error 2, out of memory"),
-        ({"flips_a_bit": True}, "smoke-gpu-failed", "a copy there and back got 1 of"),
+        ({"context": 2}, "smoke-gpu-failed", "creating a context failed with error 2, out of memory"),
+        ({"flips_a_bit": True}, "smoke-gpu-failed", "a copy to the GPU and back got 1 of"),
         ({"module": 221}, "smoke-gpu-failed", "a kernel failed with error 221"),
         ({"kernel": 214}, "smoke-gpu-failed", "uncorrectable ECC"),
         ({"miscomputes": True}, "smoke-gpu-failed", "a kernel got 1 of"),
@@ -44,12 +44,12 @@ def test_healthy_gpus_pass(box, machine, proved):
         ({"peer_copy": "hang"}, "smoke-peer-copy-failed", "no answer within 5s"),
     ],
 )
-def test_a_faulty_gpu_is_named(box, fault, code, said):
+def test_a_faulty_gpu_is_named(box, fault, code, text):
     env = standin(gpus=2, **{name: {1: value} for name, value in fault.items()})
     report = smoke(box, env, "--probe-timeout", "5")
     assert verdict(report) == (69, [code])
     message = report["findings"][0]["message"]
-    assert said in message and "GPU 1 (0000:13:00.0)" in message
+    assert text in message and "GPU 1 (0000:13:00.0)" in message
 
 
 def test_a_faulty_gpu_has_its_number_in_the_mask(box):
@@ -66,16 +66,16 @@ def test_following_the_hint_for_a_failed_peer_copy_lets_the_check_pass(box, name
     assert verdict(report) == (status, ["smoke-peer-copy-failed"])
 
 
-def test_many_failures_stay_short(box):
+def test_many_failures_give_a_short_message(box):
     report = smoke(box, standin(gpus=3, drops_peer_copies=True))
     assert report["findings"][0]["message"].endswith("and 3 more")
 
 
-def test_hidden_gpus_are_left_alone(box):
+def test_hidden_gpus_are_not_tested(box):
     assert smoke(box, standin(gpus=3, context={0: "crash"}), "--gpu_ids", "1,2")["exit"] == 0
 
 
-def test_a_toolkit_stub_does_not_spoil_it(box):
+def test_a_toolkit_stub_does_not_break_the_smoke_test(box):
     env = standin(gpus=1, log=box.path / "calls")
     env["LD_LIBRARY_PATH"] += f":{toolkit_stubs()}"
     assert smoke(box, env)["exit"] == 0
@@ -90,19 +90,19 @@ def test_the_all_reduce_reports_its_bandwidth(box):
     assert "gloo all-reduce of 8 MiB verified on 2 ranks, bus bandwidth" in result.stdout
 
 
-@pytest.mark.parametrize("spoil", ["", "dist.all_reduce = lambda values: values[5].zero_()"])
-def test_the_all_reduce_verifies_the_sum(box, spoil):
+@pytest.mark.parametrize("corruption", ["", "dist.all_reduce = lambda values: values[5].zero_()"])
+def test_the_all_reduce_verifies_the_sum(box, corruption):
     script = (ROOT / "src/smoke/all_reduce.py").read_text()
-    code = f"import torch.distributed as dist\n{spoil}\n{script}"
+    code = f"import torch.distributed as dist\n{corruption}\n{script}"
     result = box.run("-c", code, "gloo", "result", program=sys.executable)
-    if spoil:
+    if corruption:
         assert result.returncode == 1 and "1 wrong values" in result.stderr
     else:
         assert json.loads((box.path / "result").read_text())["ranks"] == 1
 
 
 def with_torch_that_runs(box, code):
-    """An interpreter whose torch is real to pre-flight, and `code` to the workers."""
+    """An interpreter in which pre-flight finds the real torch, and each worker runs `code` at start-up."""
     hook = f"import os, sys, time\nif 'RANK' in os.environ:\n    {code}\n"
     return {"PYTHONPATH": box.write("hook/sitecustomize.py", hook).parent}
 
@@ -110,7 +110,7 @@ def with_torch_that_runs(box, code):
 CPU_SMOKE = ["--smoke", "--cpu", "--nproc-per-node", "2"]
 
 
-def test_the_result_is_found_where_proc_is_another_pid_namespaces(box):
+def test_the_result_is_found_if_proc_belongs_to_another_pid_namespace(box):
     result = box.run(*job.unshare("--pid", "--fork"), BINARY, "check", *CPU_SMOKE, program="unshare")
     assert result.returncode == 0, result.stdout + result.stderr
 
@@ -122,7 +122,7 @@ def test_a_failed_all_reduce_names_the_rank(box):
     assert "on rank 1: it exited with code 3" in report["findings"][-1]["message"]
 
 
-def test_a_hung_all_reduce_meets_its_deadline(box):
+def test_a_hung_all_reduce_times_out(box):
     report = box.check(*CPU_SMOKE, "--smoke-timeout", "1", env=with_torch_that_runs(box, "time.sleep(600)"))
     assert verdict(report) == (69, ["smoke-all-reduce-failed"])
     assert "did not finish within 1s" in report["findings"][-1]["message"]
@@ -141,7 +141,7 @@ def test_nothing_to_try_is_not_a_pass(box):
     assert smoke(box, {}, "--cpu")["codes"] == ["smoke-nothing-to-try"]
 
 
-def test_a_refused_job_is_not_smoked(box):
+def test_a_refused_job_gets_no_smoke_test(box):
     log = box.path / "calls"
     assert smoke(box, standin(remap_failed=True, log=log))["codes"] == ["gpu-memory-worn-out"]
     assert "context" not in log.read_text()

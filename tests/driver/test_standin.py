@@ -1,4 +1,4 @@
-"""The stand-in driver reads the mask as the real one was measured to (driver 580, one GPU)."""
+"""The stand-in driver reads the mask like the real driver (measured with driver 580 and one GPU)."""
 
 import sys
 

@@ -1,5 +1,5 @@
-/* The imaginary machine behind both stand-in libraries. tests/support/driver.py describes it in
- * the variable STANDIN, as `;host/gpu/name=value` entries where `*` stands for any. */
+/* The simulated machine that both stand-in libraries use. tests/support/driver.py describes it in
+ * the variable STANDIN, as `;host/gpu/name=value` entries where `*` matches any host or GPU. */
 #include <signal.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -43,7 +43,7 @@ static void text(int gpu, const char *name, const char *otherwise, char *out, si
     snprintf(out, size, "%.*s", (int)strcspn(value, ";"), value);
 }
 
-/* Crashes, hangs or returns an error code, as the setting says. 0 where there is none. */
+/* Crashes, hangs or returns an error code, as the setting says. Returns 0 if there is no setting. */
 static int misbehave(int gpu, const char *name) {
     char how[16];
     text(gpu, name, "0", how, sizeof how);
@@ -86,7 +86,7 @@ static void uuid_text(int gpu, int instance, char out[UUID_TEXT]) {
     for (int i = 0; i < 16; i++) out += sprintf(out, i == 4 || i == 6 || i == 8 || i == 10 ? "-%02x" : "%02x", uuid[i]);
 }
 
-/* Appends a line to the file named by the setting `log`, so that a test can see who called what. */
+/* Appends a line to the file named by the setting `log`, so that a test can see each call and its process. */
 static void record(const char *call) {
     char path[4096];
     text(WHOLE_MACHINE, "log", "", path, sizeof path);

@@ -1,3 +1,3 @@
-/* Like the CUDA toolkit's lib64/stubs/libcuda.so, which is there to link against: calls fail with 34. */
+/* Like the CUDA toolkit's lib64/stubs/libcuda.so, which exists only for linking: calls fail with 34. */
 int cuInit(void) { return 34; }
 int cuDriverGetVersion(void) { return 34; }

@@ -1,4 +1,5 @@
-//! The errors in the lines of one writer: tracebacks with their chains, C++ aborts and known phrases.
+//! Parses the errors in the lines of one writer: tracebacks with chained exceptions, C++ aborts and known
+//! phrases.
 
 use super::line_kind::LineKind;
 use super::prefix;
@@ -17,7 +18,7 @@ pub const ABORT: &str = "what():";
 const CHAINS: &[&str] =
     &["During handling of the above exception", "The above exception was the direct cause"];
 
-/// What the line before a traceback can say about it.
+/// Phrases in the line before a traceback that show how fatal it is.
 const ANNOUNCEMENTS: &[(&str, Fatality)] = &[
     ("Exception ignored", Fatality::Harmless),
     ("Exception in thread", Fatality::Harmless),
@@ -28,18 +29,18 @@ const ANNOUNCEMENTS: &[(&str, Fatality)] = &[
     ("terminated with the following error", Fatality::Certain),
 ];
 
-/// One line, without the prefixes that we know.
+/// One line, without its known prefixes.
 #[derive(Clone, Copy)]
 pub struct ScannedLine<'a> {
     pub number: u64,
     pub writer: WriterId,
     pub text: &'a str,
-    /// It holds the opening of a signature or of a notice.
+    /// It contains the first phrase of a signature or of an exit message.
     pub is_of_interest: bool,
 }
 
 impl<'a> ScannedLine<'a> {
-    /// Splits it at one of the phrases of interest, which most lines are known not to hold.
+    /// Splits the line at one of the searched phrases. A line without any match is not searched again.
     pub fn split_at_phrase(&self, phrase: &str) -> Option<(&'a str, &'a str)> {
         if self.is_of_interest { self.text.split_once(phrase) } else { None }
     }
@@ -48,19 +49,19 @@ impl<'a> ScannedLine<'a> {
 #[derive(Debug, Default)]
 pub struct ErrorParser {
     reading: Option<OpenTraceback>,
-    /// The last error, while its message may go on or another exception may be chained to it.
+    /// The last error, while its message may continue or another exception may be chained to it.
     error: Option<Incident>,
     is_chained: bool,
     /// The exceptions that led to the one that is being read.
     earlier: Option<Incident>,
-    /// A prefix of the current traceback's lines that we do not know.
+    /// An unknown prefix that the lines of the current traceback have.
     prefix: String,
     announced: Announced,
     /// The rank that a launcher has named as the owner of the next traceback.
     quoted_rank: Option<u32>,
 }
 
-/// What the text right before a traceback makes of it.
+/// What the text directly before a traceback shows about it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 enum Announced {
     #[default]
@@ -68,7 +69,7 @@ enum Announced {
     As(Fatality),
     /// A logged error, as `logger.exception` prints it.
     AsError,
-    /// Words of recovery, or the prefix of a mere warning on the traceback's own lines.
+    /// A phrase such as "retrying", or a warning's log prefix on the traceback's own lines.
     AsHandled,
 }
 
@@ -77,7 +78,7 @@ struct OpenTraceback {
     traceback: Traceback,
     line: u64,
     announced: Announced,
-    /// How many exceptions are to come: ranks with no prefix print their tracebacks into each other.
+    /// How many exceptions are still expected. The tracebacks of ranks without a prefix can be interleaved.
     headers: u32,
 }
 
@@ -86,12 +87,13 @@ impl ErrorParser {
         self.reading.is_none() && self.error.is_none() && self.earlier.is_none()
     }
 
-    /// Whether a new voice would do as well.
+    /// Whether the parser has no state, so that it can be dropped.
     pub fn is_blank(&self) -> bool {
         self.is_idle() && self.announced == Announced::No && self.quoted_rank.is_none()
     }
 
-    /// Hands the errors that `line` completes to `found`. Returns its tone if it is part of no error.
+    /// Adds the errors that `line` completes to `found`. Returns the line's kind if it is not part of an
+    /// error.
     pub fn read(&mut self, line: ScannedLine<'_>, found: &mut Vec<Incident>) -> Option<LineKind> {
         if let Some((before, _)) = line.split_at_phrase(HEADER) {
             self.start(line, before, found);
@@ -118,17 +120,18 @@ impl ErrorParser {
         self.is_chained = false;
     }
 
-    /// Hands over the current error, unless another exception is about to be chained to it.
+    /// Adds the current error to `found`, unless another exception is about to be chained to it.
     pub fn pause(&mut self, found: &mut Vec<Incident>) {
         if self.reading.is_none() && !self.is_chained {
             self.close(found);
         }
     }
 
-    /// The launcher's notice in the line that was just read.
+    /// The exit message in the line that was just read.
     pub fn exit_message_in(&mut self, line: &str, found: &mut Vec<Incident>) -> Option<ExitMessage> {
         let exit_message = ExitMessage::read(line)?;
-        // Launchers give some as exceptions, and the script's own `subprocess.run` raises the same.
+        // Launchers report some exits as exceptions. The script's own `subprocess.run` raises the same
+        // exception.
         let is_from_script =
             |error: &Incident| error.frame.is_some() && error.text.contains("CalledProcessError");
         if self.error.as_ref().is_some_and(is_from_script) {
@@ -167,12 +170,13 @@ impl ErrorParser {
         if let Some(outer) =
             self.error.take_if(|outer| is_from_loader_worker || outer.headline().contains("ExceptionGroup"))
         {
-            // A DataLoader or a task group passes on an exception, with the traceback that matters.
+            // A DataLoader or a task group raises an exception again. The inner traceback is the useful one.
             (reading.announced, reading.line) = (Announced::As(outer.fatality), outer.line);
         } else if std::mem::take(&mut self.is_chained) {
             self.earlier = self.take_error();
             if self.earlier.as_ref().is_some_and(|earlier| earlier.fatality == Fatality::Harmless) {
-                // The whole chain is then a thread's or a destructor's, unless it starts at the top.
+                // The whole chain then belongs to a thread or a destructor, unless it starts at the program's
+                // entry point.
                 reading.announced = Announced::AsHandled;
             }
         } else {
@@ -209,7 +213,7 @@ impl ErrorParser {
         is_exception
     }
 
-    /// A kernel prints its assertion once for each thread. The first will do, with what was wrapped off it.
+    /// A kernel prints its assertion once for each thread. Only the first is kept, with its wrapped lines.
     fn read_assertion(&mut self, line: ScannedLine<'_>, found: &mut Vec<Incident>) {
         if !self.error.as_ref().is_some_and(|error| error.headline().contains(assertion::OPENING)) {
             self.close(found);
@@ -231,7 +235,7 @@ impl ErrorParser {
         let abort = line.split_at_phrase(ABORT).map(|(_, message)| message.trim());
         let is_new = abort.is_some() || announcement.is_some() || text.starts_with("terminate called");
         let continues = |error: &&mut Incident| {
-            // An indented list below "Error(s) in loading state_dict:" can hold any words.
+            // An indented list below "Error(s) in loading state_dict:" can contain any text.
             let is_item = line.text.starts_with(['\t', ' '])
                 && kind != LineKind::ProgressBar
                 && error.headline().ends_with(':');
@@ -304,7 +308,8 @@ impl OpenTraceback {
     }
 }
 
-/// "Epoch: 3" has the form of one, but only a class is named like "NanLoss: at step 3".
+/// Whether the text is an exception with an unusual class name. "Epoch: 3" has the same form, so a line that
+/// looks like progress counts only if its name is in CamelCase, as in "NanLoss: at step 3".
 fn is_unusual_exception(text: &str) -> bool {
     let (name, message) = text.split_once(": ").unwrap_or((text, ""));
     let is_class = name.matches(char::is_uppercase).count() > 1 && !message.starts_with(char::is_numeric);
@@ -326,16 +331,16 @@ fn incident(line: ScannedLine<'_>, fatality: Fatality, text: &str) -> Incident {
     }
 }
 
-/// A frame can show where a job stood still, which explains why it was stopped.
+/// A frame can show where a job was stuck, which explains why it was stopped.
 fn stall_in(line: ScannedLine<'_>) -> Option<Incident> {
     line.split_at_phrase(FRAME_OPENING)?;
     let frame = incident(line, Fatality::Harmless, line.text.trim());
     Some(frame.recognised()).filter(|frame| frame.role() == ErrorRole::Stall)
 }
 
-/// How fatal a known phrase is in a line that is part of no traceback.
+/// How fatal a known phrase is in a line that is not part of a traceback.
 fn mention(line: ScannedLine<'_>, kind: LineKind) -> Option<Fatality> {
-    // Indented so, it is source code or a report like ours.
+    // A line that starts like this is source code or part of gpulaunch's own report.
     let is_quoted = ["   ", "  cause: ", "  fault: "].iter().any(|start| line.text.starts_with(start));
     let is_exception = || traceback::is_exception(line.text.trim());
     let is_quoted = is_quoted && kind != LineKind::Scheduler;

@@ -1,4 +1,4 @@
-//! The incidents of a log so far, less those that the job has outlived.
+//! The incidents found in a log so far, except those that the job has survived.
 
 use super::line_kind::{LineKind, STEP};
 use crate::diagnose::exit_message::ExitMessage;
@@ -7,24 +7,25 @@ use crate::diagnose::signatures::ErrorRole;
 use crate::diagnose::writer::WriterId;
 use crate::model::outcome::Status;
 
-/// How many incidents are kept of each role, so that no flood of consequences pushes out a cause.
+/// How many incidents of each role are kept. The limit is per role, so that many consequences cannot displace
+/// a cause.
 const MOST_OF_A_ROLE: usize = 256;
-/// This much life after a failure is a new attempt, or a new job in the same log.
+/// This much activity after a failure means a new attempt, or a new job in the same log.
 const NEW_RUN: u32 = 20 * STEP;
 /// How many lines other ranks may print between a fatal traceback and the first sign of its exit.
 const EXIT_DELAY: u64 = 200;
 
 #[derive(Debug, Default)]
 pub struct IncidentList {
-    /// Those that an exit or a stop has confirmed.
+    /// The incidents that an exit or a stop has confirmed.
     confirmed: Vec<Incident>,
-    /// Those that may yet be outlived, with the life that has followed each.
+    /// The incidents that the job may still survive, each with the activity that has followed it.
     open: Vec<(Incident, u32)>,
-    /// The last traceback that looked fatal, but was followed by output that may be another rank's,
-    /// and the line up to which an exit would show that it was fatal after all.
+    /// The last traceback that looked fatal but was followed by output, which may have come from another
+    /// rank. An exit up to the given line shows that the traceback was fatal.
     possibly_fatal: Option<(Incident, u64)>,
     activity_since_confirmed: u32,
-    /// So much has been printed since, that a rank's own error now is a new failure.
+    /// So many lines have followed the last match that a rank's own error now counts as a new failure.
     has_expired: bool,
     counts: [usize; ErrorRole::Launcher as usize + 1],
 }
@@ -35,7 +36,7 @@ impl IncidentList {
         !self.open.is_empty() || (!self.confirmed.is_empty() && !self.has_continued() && !self.has_expired)
     }
 
-    /// Whether the log shows a job at work after its last failure.
+    /// Whether the log shows a job making progress after its last failure.
     fn has_continued(&self) -> bool {
         self.activity_since_confirmed >= NEW_RUN
     }
@@ -52,7 +53,7 @@ impl IncidentList {
                 self.add(Incident { fatality: Fatality::Logged, ..candidate }, is_one_process);
             }
         }
-        // A shell also reports background jobs, which the job does outlive.
+        // A shell also reports the exits of background jobs, which do not end the job.
         let is_from_launcher = incident.exit.as_ref().is_some_and(|exit| {
             exit.rank.or(exit.local_rank).is_some() || matches!(exit.status, Some(Status::Code(_)))
         });
@@ -67,7 +68,7 @@ impl IncidentList {
         }
     }
 
-    /// Takes note of an ordinary line.
+    /// Adds the line's activity to the open incidents, and removes those that the job has survived.
     pub fn record_ordinary_line(&mut self, writer: WriterId, kind: LineKind) {
         if kind.shows_progress() {
             self.activity_since_confirmed = self.activity_since_confirmed.saturating_add(kind.activity());
@@ -88,11 +89,13 @@ impl IncidentList {
         }
     }
 
-    /// Nothing has happened for so long that what was not certain did not end the job.
+    /// Called after many lines without a match. An incident that was not certainly fatal then did not end the
+    /// job.
     pub fn expire_unconfirmed(&mut self) {
         for (incident, _) in self.open.extract_if(.., |(incident, _)| incident.fatality != Fatality::Certain)
         {
-            // None of those lines was progress: they may be the debug output of ranks that wait for it.
+            // None of those lines showed progress. They may be debug output of ranks that wait for the failed
+            // rank.
             if incident.fatality == Fatality::Likely && incident.is_own_error() {
                 self.possibly_fatal = Some((incident, u64::MAX));
             }
@@ -112,7 +115,7 @@ impl IncidentList {
         self.confirmed.iter_mut().filter_map(|incident| incident.exit.as_mut())
     }
 
-    /// The incidents in the order of the log, and whether a job was at work after them.
+    /// The incidents in the order of the log, and whether a job made progress after them.
     pub fn into_incidents(mut self) -> (Vec<Incident>, bool) {
         if self.open.iter().any(|(incident, _)| incident.fatality <= Fatality::Likely) {
             self.confirm();
@@ -137,7 +140,7 @@ impl IncidentList {
         }
     }
 
-    /// A process dies only once, so an earlier traceback of its own was caught.
+    /// A process ends only once, so an earlier traceback of the same process must have been caught.
     fn mark_earlier_as_caught(&mut self, writer: WriterId, is_one_process: bool) {
         for (earlier, activity) in &mut self.open {
             let is_same =
@@ -160,7 +163,7 @@ impl IncidentList {
             *activity = 0;
             return false;
         }
-        // What is not even likely to be fatal leaves room for what is.
+        // Unlikely incidents get a lower limit, which leaves room for those that are likely to be fatal.
         let most = if incident.fatality <= Fatality::Likely { MOST_OF_A_ROLE } else { MOST_OF_A_ROLE / 8 };
         if self.counts[incident.role() as usize] >= MOST_OF_A_ROLE
             && self.has_continued()
@@ -187,9 +190,10 @@ fn activity_shown(incident: &Incident, writer: WriterId, kind: LineKind) -> u32 
     let is_same_rank = writer.rank.is_some() && writer == incident.writer;
     match (incident.fatality, kind.activity()) {
         _ if !incident.writer.may_be(writer) => 0,
-        // Batch scripts and exit handlers print all sorts of things after a crash.
+        // Batch scripts and exit handlers print many kinds of lines after a crash.
         (Fatality::Certain | Fatality::Likely, _) if !kind.shows_progress() => 0,
-        // torch marks only the traceback with the rank, so something else marks these lines.
+        // torch adds the rank prefix only to the traceback. So the script added it to these lines, and the
+        // same rank is still running.
         (Fatality::Certain, activity) if is_same_rank => 10 * activity,
         (_, activity) => activity,
     }

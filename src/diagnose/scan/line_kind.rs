@@ -1,4 +1,4 @@
-//! What an ordinary line says about the process that wrote it.
+//! Classifies the lines that are not part of an error, by what they show about the process that wrote them.
 
 use std::sync::LazyLock;
 
@@ -6,17 +6,17 @@ use regex::RegexSet;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LineKind {
-    /// Printed whether the job lives or dies.
+    /// Printed by both running and failing jobs.
     Noise,
-    /// The scheduler or the kernel speaks.
+    /// A message from the scheduler or the kernel.
     Scheduler,
-    /// It says that the script carries on.
+    /// It states that the script continues.
     Recovery,
-    /// A progress bar, which is also redrawn once when its process dies.
+    /// A progress bar, which is also redrawn once when its process ends.
     ProgressBar,
     /// A step of training.
     TrainingStep,
-    /// It says that something has finished, as a batch script also does after a crash.
+    /// It states that something has finished. A batch script also prints such lines after a crash.
     Finished,
     /// A log record of level warning or below.
     WarningOrInfo,
@@ -25,14 +25,14 @@ pub enum LineKind {
     Plain,
 }
 
-/// The first that matches holds.
+/// The first pattern that matches decides.
 const KIND_PATTERNS: &[(LineKind, &str)] = &[
     (
         LineKind::Noise,
         r"^(?:wandb: |gpulaunch: |frame #[0-9]|<omitting python|\[[^ ]+:[0-9]+\] )|NCCL INFO|^[IWE] (?:tensorflow|external)/",
     ),
     (LineKind::Scheduler, r"slurmstepd|^srun: |\*\*\* (?:JOB|STEP) |in StepId=|NVRM: "),
-    // Warnings by name, but often the only place that says what went wrong.
+    // These are labelled as warnings, but are often the only lines that show what went wrong.
     (LineKind::ErrorRecord, r"NCCL WARN|Warning: CUDA initialization"),
     (
         LineKind::Recovery,
@@ -58,7 +58,7 @@ static MATCHER: LazyLock<RegexSet> = LazyLock::new(|| {
     RegexSet::new(KIND_PATTERNS.iter().map(|(_, text)| text)).expect("the patterns are constants")
 });
 
-/// The life that one step of training shows.
+/// The activity score of one training step.
 pub const STEP: u32 = 20;
 
 impl LineKind {
@@ -66,12 +66,12 @@ impl LineKind {
         MATCHER.matches(line).iter().next().map_or(Self::Plain, |index| KIND_PATTERNS[index].0)
     }
 
-    /// Whether it is more than what a dying job prints too.
+    /// Whether the line shows more activity than the lines that a failing job also prints.
     pub fn shows_progress(self) -> bool {
         self.activity() > Self::Plain.activity()
     }
 
-    /// How strongly the line shows that its writer is still at work.
+    /// A score for how strongly the line shows that its writer is still running.
     pub fn activity(self) -> u32 {
         match self {
             Self::Recovery => 3 * STEP,
@@ -88,7 +88,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn lines_have_their_tone() {
+    fn lines_are_classified() {
         for (line, kind) in [
             ("wandb:   train/loss 0.25", LineKind::Noise),
             (

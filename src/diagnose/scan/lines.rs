@@ -1,4 +1,4 @@
-//! From any bytes to lines of bounded length, skipping at speed what cannot matter.
+//! Splits any bytes into lines of bounded length, and quickly skips the parts that contain no match.
 
 use std::io::{self, Read};
 
@@ -7,21 +7,21 @@ use memchr::{memchr_iter, memchr2, memrchr2};
 const CHUNK: usize = 512 * 1024;
 /// A longer line is handled in pieces of this size.
 pub const LONGEST_LINE: usize = 8 * 1024;
-/// Consecutive pieces share this much, so that no phrase is lost to the cut.
+/// Consecutive pieces overlap by this many bytes, so that a phrase at the boundary is still found.
 const OVERLAP: usize = 256;
-/// How much of a skipped stretch is read after all, as the context of what follows it.
+/// How many bytes before a match are read, as its context.
 const CONTEXT: usize = 2 * 1024;
 
 pub trait LineConsumer {
-    /// Where in `text` the first thing of interest is. Lines before it may be skipped.
+    /// The position of the first match in `text`. Lines before it may be skipped.
     fn first_of_interest(&mut self, text: &[u8]) -> Option<usize>;
-    /// What follows is the last half megabyte or more.
+    /// Called once near the end of the input, when at least half a megabyte is left.
     fn near_end(&mut self) {}
     fn line(&mut self, number: u64, line: &[u8]);
 }
 
-/// Feeds `sink` the lines of `input`, which is UTF-16 or something like UTF-8. A carriage return ends a
-/// line too, as progress bars use it, but only line feeds are counted.
+/// Passes the lines of `input` to `consumer`. The input is UTF-16, or UTF-8 that may contain invalid bytes. A
+/// carriage return also ends a line, because progress bars use it, but only line feeds are counted.
 pub fn feed(mut input: impl Read, consumer: &mut impl LineConsumer) -> io::Result<()> {
     let mut read = |chunk: &mut Vec<u8>| {
         chunk.clear();
@@ -73,7 +73,8 @@ fn split(mut text: &[u8], number: &mut u64, consumer: &mut impl LineConsumer) {
     }
 }
 
-/// The start of a line some way before `wanted`, or any place there if the line is endless.
+/// The start of a line about [`CONTEXT`] bytes before `wanted`. Inside a very long line, any position near
+/// there.
 fn start_of_context(text: &[u8], wanted: usize) -> usize {
     let Some(about) = wanted.checked_sub(CONTEXT) else { return 0 };
     let earliest = about.saturating_sub(CONTEXT);
@@ -87,7 +88,8 @@ enum Encoding {
 }
 
 impl Encoding {
-    /// PowerShell saves UTF-16. Without its mark, the zero half of each ASCII character gives it away.
+    /// PowerShell saves UTF-16. Without a byte order mark, it is recognised by the zero byte in each ASCII
+    /// character.
     fn of(start: &[u8]) -> io::Result<Self> {
         let compressed = |tool| Err(io::Error::other(format!("it is compressed: pipe it through `{tool}`")));
         match start {
@@ -119,7 +121,7 @@ impl Encoding {
 mod tests {
     use super::*;
 
-    /// Wants the lines that say "needle".
+    /// Searches for the word "needle", and records the lines that it is given.
     #[derive(Default)]
     struct Seen(Vec<(u64, String)>);
 
@@ -154,7 +156,7 @@ mod tests {
     }
 
     #[test]
-    fn a_phrase_is_found_wherever_an_endless_line_is_cut() {
+    fn a_phrase_is_found_wherever_a_very_long_line_is_cut() {
         for cut in [LONGEST_LINE, CHUNK] {
             for before in cut - 7..=cut {
                 let line = format!("{}needle{}", "x".repeat(before), "x".repeat(CHUNK));

@@ -1,6 +1,6 @@
-//! From the bytes of a log to its incidents, in one pass and in bounded memory.
+//! Finds the incidents in the bytes of a log, in one pass and in bounded memory.
 //!
-//! One search for many phrases runs over the bytes, and only the lines near a hit are parsed.
+//! One search for many phrases runs over the bytes, and only the lines near a match are parsed.
 
 mod error_parser;
 mod incident_list;
@@ -27,41 +27,43 @@ use super::incident::Incident;
 use super::signatures;
 use super::writer::WriterId;
 
-/// After this many lines with nothing of interest, the last error is history.
+/// How many lines are parsed after a match. If none of them matches, the errors that are not confirmed
+/// expire.
 const LINES_AFTER_MATCH: u32 = 2000;
-/// Enough to read a repeated error to its end, where it was met as the context of something else.
+/// How many lines are parsed after a repeated error that was found near another match. It is enough to reach
+/// the end of that error.
 const LINES_AFTER_REPEAT: u32 = 100;
 const MOST_WRITERS: usize = 1024;
 pub const LAST_LINES: usize = 8;
 
-/// The guard prints this, the place and a comma when a forked child fails on CUDA.
+/// When a forked child fails with a CUDA error, the guard prints this text, a source location and a comma.
 const FIRST_CUDA: &str = "gpulaunch: CUDA was first initialised at ";
 
-/// A launcher's own log lines name one of these.
+/// The log lines of torchrun and similar launchers contain one of these.
 const LAUNCHERS: &[&str] = &["torch/distributed/", "torch.distributed.", "launch.py"];
 
 static OF_INTEREST: LazyLock<AhoCorasick> = LazyLock::new(|| phrases(AhoCorasickKind::ContiguousNFA));
-/// Faster over gigabytes, but too slow to build while a failed job waits for our exit.
+/// Searches gigabytes faster, but takes too long to build when it would delay the exit of a failed job.
 static OF_INTEREST_IN_BULK: LazyLock<AhoCorasick> = LazyLock::new(|| phrases(AhoCorasickKind::DFA));
 
 fn phrases(kind: AhoCorasickKind) -> AhoCorasick {
-    // "Traceback" alone, since rich colours the rest differently.
+    // Only the word "Traceback", because rich prints the rest of the header in another colour.
     let structure = ["Traceback", traceback::FRAME_OPENING, error_parser::ABORT, ROOT_CAUSE, FIRST_CUDA];
     let phrases = signatures::openings().chain(exit_message::openings()).chain(structure);
     let mut builder = AhoCorasick::builder();
     builder.ascii_case_insensitive(true).kind(Some(kind)).build(phrases).expect("the table is small")
 }
 
-/// All that a log says about failures.
+/// Everything that a log shows about failures.
 #[derive(Debug, Default)]
 pub struct Scan {
     /// In the order of the log.
     pub incidents: Vec<Incident>,
-    /// What launchers have said about each rank.
+    /// What launchers have printed about each rank.
     pub ranks: BTreeMap<u32, ExitMessage>,
     /// Where a process that later forked first initialised CUDA.
     pub first_cuda: Option<String>,
-    /// A job was at work again after the last failure.
+    /// The log shows a job making progress after the last failure.
     pub has_continued: bool,
 }
 
@@ -99,13 +101,13 @@ struct Scanner {
     parsers: BTreeMap<WriterId, ErrorParser>,
     incidents: IncidentList,
     last_lines: VecDeque<String>,
-    /// How many more lines are read, whatever they hold.
+    /// How many more lines are parsed, even if they contain no match.
     lines_to_parse: u32,
     repeats: RepeatFilter,
     summary: Summary,
     /// faulthandler is printing the stack of a crash, innermost frame first.
     is_in_crash: bool,
-    /// What our own report says and quotes is no sign of the job's life.
+    /// The current line is part of gpulaunch's own report, which does not count as activity of the job.
     is_in_report: bool,
     first_cuda: Option<String>,
 }
@@ -164,7 +166,8 @@ impl Scanner {
         let kind = parser.read(line, &mut found);
         let exit_message =
             line.is_of_interest.then(|| parser.exit_message_in(line.text, &mut found)).flatten();
-        // What shows life, or an exit, comes after every error that is still being read.
+        // Progress or an exit comes after every error that is still being parsed, so those errors are
+        // recorded first.
         if exit_message.is_some() || kind.is_some_and(LineKind::shows_progress) {
             let is_concerned = |writer: &WriterId| exit_message.is_some() || writer.may_be(line.writer);
             for (_, other) in self.parsers.iter_mut().filter(|(writer, _)| is_concerned(writer)) {

@@ -1,4 +1,4 @@
-//! Takes off a line what terminals, launchers and loggers have put on it.
+//! Removes the prefixes and escape codes that terminals, launchers and loggers add to a line.
 
 use std::borrow::Cow;
 use std::sync::LazyLock;
@@ -9,7 +9,8 @@ use crate::diagnose::pattern::pattern;
 use crate::diagnose::writer::WriterId;
 
 static ESCAPE: LazyLock<Regex> = LazyLock::new(|| {
-    // Colours, also as syslog, `less` and `repr` spell them; titles and links; stray controls; a BOM.
+    // Colour codes, also in the forms that syslog, `less` and `repr` print; titles and links; other control
+    // characters; a byte order mark.
     pattern(
         r"(?:\x1b|#033|\^\[|\\x1b)\[[0-9;?]*[A-Za-z]|\x1b\][^\x07\x1b]*(?:\x07|\x1b\\)|\x1b\(B|\x00|\u{feff}",
     )
@@ -60,7 +61,7 @@ pub fn without_escapes(line: &str) -> Cow<'_, str> {
 /// The writer of a line, and what it wrote.
 pub fn strip(mut line: &str) -> (WriterId, &str) {
     let mut writer = WriterId::default();
-    // Anywhere in the line: what comes before it is another prefix, or an unfinished progress bar.
+    // torch's prefix can be anywhere in the line, after another prefix or an unfinished progress bar.
     let torch = RANK.find(line);
     loop {
         if let Some(stamp) = STAMP.find(line) {
@@ -79,7 +80,7 @@ pub fn strip(mut line: &str) -> (WriterId, &str) {
     }
 }
 
-/// A progress bar ends with no newline, so the next thing that anyone prints shares its line.
+/// A progress bar ends without a newline, so the next output of any process is on the same line.
 fn after_bar(line: &str) -> Option<&str> {
     let rest = &line[BAR_END.find(line)?.end()..];
     (!rest.trim().is_empty()).then_some(rest)
@@ -89,7 +90,8 @@ fn last_number(text: &str) -> Option<u32> {
     text.rsplit(|c: char| !c.is_ascii_digit()).find(|digits| !digits.is_empty())?.parse().ok()
 }
 
-/// Takes off a prefix that we do not know, given the one that an earlier line had. Numbers may differ.
+/// Removes an unknown prefix, given the prefix of an earlier line as an example. The numbers in them may
+/// differ.
 pub fn strip_like<'a>(line: &'a str, example: &str) -> &'a str {
     let is_digit = |c: char| c.is_ascii_digit();
     let (mut rest, mut example) = (line, example);
@@ -129,7 +131,7 @@ mod tests {
     }
 
     #[test]
-    fn an_unknown_prefix_is_known_by_its_shape() {
+    fn an_unknown_prefix_is_removed_if_only_its_numbers_differ() {
         assert_eq!(strip_like("job-12  |   File", "job-3  | "), "  File");
         assert_eq!(strip_like("job-12  |", "job-3  | "), "");
         assert_eq!(strip_like("ValueError: x", "job-3  | "), "ValueError: x");

@@ -1,16 +1,16 @@
-//! Keeps a log fast that repeats the same warning or traceback millions of times.
+//! Keeps the scan fast if a log repeats the same warning or traceback millions of times.
 //!
-//! Parsing a line costs ten times as much as searching it. So once a log has had its share of parsed
-//! lines, a phrase that keeps coming back in the same words is no longer a reason to parse.
+//! Parsing a line costs ten times as much as searching it. So after a fixed number of parsed lines, a match
+//! whose text keeps repeating is skipped.
 
 use memchr::memchr2;
 
 const EXACT_LINES: u64 = 100_000;
-/// How often the same words count after that.
+/// How many times the same text is still parsed after [`EXACT_LINES`] lines.
 const MOST_REPEATS: u8 = 16;
-/// Words are told apart by a hash, so memory is bounded.
+/// Texts are counted by their hash, so memory is bounded.
 const SLOTS: usize = 1 << 12;
-/// How much of a line, from the phrase on, tells it from others.
+/// How many bytes of a line are compared, starting at the matched phrase.
 const COMPARED_BYTES: usize = 200;
 
 #[derive(Debug)]
@@ -32,12 +32,13 @@ impl RepeatFilter {
             self.exact_lines_left.saturating_sub(line.len().div_ceil(COMPARED_BYTES) as u64);
     }
 
-    /// From now on, everything counts again.
+    /// Turns the filter off for the rest of the log.
     pub fn end(&mut self) {
         self.exact_lines_left = u64::MAX;
     }
 
-    /// If the words that `text` starts with have come too often, how long they are. Numbers do not count.
+    /// If the line at the start of `text` has repeated too often, returns how many bytes to skip. Digits are
+    /// ignored in the comparison.
     pub fn repeated(&mut self, text: &[u8]) -> Option<usize> {
         if self.exact_lines_left > 0 {
             return None;
@@ -57,7 +58,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_repeats_in_the_middle_of_a_long_log_are_passed_over() {
+    fn only_repeats_in_the_middle_of_a_long_log_are_skipped() {
         let mut filter = RepeatFilter::default();
         let skipped = |filter: &mut RepeatFilter| {
             (0..100).filter_map(|step| filter.repeated(format!("killed {step}\nnext").as_bytes())).count()

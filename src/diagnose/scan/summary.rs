@@ -1,5 +1,5 @@
-//! The table at the end of torchrun's `ChildFailedError`, which has a rank's host, rank and exit code
-//! on a line each.
+//! The table at the end of torchrun's `ChildFailedError`. It has one line each for a worker's host, rank and
+//! exit code.
 
 use std::collections::BTreeMap;
 
@@ -17,7 +17,8 @@ pub struct Summary {
 }
 
 impl Summary {
-    /// Returns the first failure, once its rows are read. The others are ranks that torchrun may have ended.
+    /// Returns the first failure when all its rows have been read. The other entries are not returned,
+    /// because torchrun itself may have ended those ranks.
     pub fn read(&mut self, mut row: ExitMessage) -> Option<ExitMessage> {
         row.complete(std::mem::take(&mut self.entry));
         if row.status.is_none() {

@@ -10,11 +10,12 @@ use crate::model::failure::UserFrame;
 pub const HEADER: &str = "Traceback (most recent call last)";
 pub const FRAME_OPENING: &str = "File \"";
 
-/// A traceback with this many lines since its last frame was only a stack, or lost its end.
+/// After this many lines without a frame, the traceback is dropped: it was only a stack, or its end is
+/// missing.
 const MOST_LINES_AFTER_FRAME: u32 = 40;
 const LONGEST_FRAME: usize = 1024;
 
-/// A frame in any of these places is not the user's.
+/// A frame whose path contains one of these is not in the user's code.
 const LIBRARIES: &[&str] = &[
     "site-packages/",
     "site-packages\\",
@@ -33,7 +34,8 @@ const LIBRARIES: &[&str] = &[
     "/deepspeed/runtime/",
 ];
 
-/// What torch has at its top, wherever it is installed. People name their own folders "torch" too.
+/// The top-level entries of the torch package. The folder name "torch" is not enough, because users give
+/// their own folders that name too.
 const IN_TORCH: &[&str] = &[
     "_",
     "amp/",
@@ -54,7 +56,8 @@ const IN_TORCH: &[&str] = &[
     "utils/",
 ];
 
-/// Where the stack of an uncaught exception begins. That of a caught one begins at its `try`.
+/// The first function in the traceback of an uncaught exception. The traceback of a caught exception begins
+/// at its `try`.
 const ENTRIES: &[&str] = &["<module>", "_run_module_as_main"];
 
 /// The interpreter puts a comma before "in", and faulthandler does not.
@@ -62,7 +65,7 @@ static FRAME: LazyLock<Regex> = LazyLock::new(|| {
     pattern(r#"File "(?<file>[^"]+)", ?line ?(?<line>[0-9]+)(?:,? ?in ?(?<function>\S+))?"#)
 });
 
-/// With the spaces taken out, since the box wraps at them.
+/// Matched against text without spaces, because rich wraps the lines in its box at spaces.
 static BOXED_FRAME: LazyLock<Regex> =
     LazyLock::new(|| pattern(r"^(?<file>.+):(?<line>[0-9]+)in(?<function>[\w<>.]+)$"));
 
@@ -86,7 +89,7 @@ static EXCEPTION: LazyLock<Regex> = LazyLock::new(|| {
     )
 });
 
-/// A user's own class can have any name, so this holds only right below a frame.
+/// A user's exception class can have any name, so this pattern is used only directly below a frame.
 static CLASS: LazyLock<Regex> = LazyLock::new(|| pattern(r"(?-u)^[A-Z]\w*[a-z]\w*(?:: |$)"));
 
 pub fn is_exception(line: &str) -> bool {
@@ -101,14 +104,14 @@ pub enum Style {
     Notebook,
 }
 
-/// What a line is to a traceback.
+/// The part of a traceback that a line is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Part {
     Stack,
     Exception,
     /// It may be an exception of a class with an unusual name.
     LikeException,
-    /// Someone else's output in the middle of it.
+    /// Unrelated output in the middle of the traceback.
     OtherOutput,
 }
 
@@ -116,7 +119,7 @@ pub enum Part {
 #[derive(Debug, Default)]
 pub struct Traceback {
     pub style: Style,
-    /// Whether it begins where the program does. Unknown before the first frame.
+    /// Whether the first frame is the program's entry point. Unknown before the first frame.
     pub from_entry: Option<bool>,
     /// The innermost frame in the user's own code.
     pub frame: Option<UserFrame>,
@@ -139,7 +142,7 @@ impl Traceback {
         Self { style, ..Self::default() }
     }
 
-    /// What its other lines will start with, given what came before its header.
+    /// The prefix that the traceback's other lines will have, given the text before its header.
     pub fn prefix_in(&self, before: &str) -> String {
         match (self.style, before.strip_suffix("+ Exception Group ")) {
             (Style::Plain, Some(prefix)) => format!("{prefix}| "),

@@ -7,9 +7,9 @@ pub const STORE_GONE: Signature = Signature {
     code: "store-gone",
     heading: "Broken pipe from the TCPStore after rank 0 has finished",
     fault: Some(Fault::Job),
-    cause: "rank 0, which hosts torch's store, had already exited; torchrun hides this by hosting the store \
-            itself",
-    hint: "keep rank 0 until the others are done: end the script with `dist.barrier()` and \
+    cause: "rank 0, which runs torch's store, had already exited; this does not happen under torchrun, \
+            which runs the store itself",
+    hint: "keep rank 0 running until the other ranks finish: end the script with `dist.barrier()` and \
            `dist.destroy_process_group()`",
     ..CAUSE
 };
@@ -18,7 +18,7 @@ pub const LEFT_EARLY: Signature = Signature {
     code: "left-early",
     heading: "Connection closed by peer after another rank has finished",
     fault: Some(Fault::Job),
-    cause: "a rank exited with 0 while others still needed it for a collective",
+    cause: "a rank exited with 0 while other ranks still needed it for a collective",
     hint: "give every rank the same number of steps (`DistributedSampler`, `drop_last=True` or \
            `model.join()`), and end the script with `dist.barrier()`",
     ..CAUSE
@@ -30,8 +30,8 @@ pub const HANG: Signature = Signature {
     role: ErrorRole::Timeout,
     explained_by: &["extension-lock"],
     cause: "no rank wrote anything for the length of `--hang-timeout`",
-    hint: "if the ranks' stacks stand above this report, start with the one that differs; if the work is \
-           only slow, raise `--hang-timeout`",
+    hint: "if the ranks' stacks are printed above this report, start with the stack that differs from the \
+           others; if the job is only slow, raise `--hang-timeout`",
     ..CAUSE
 };
 
@@ -40,8 +40,8 @@ pub const WORKER_FAILED: Signature = Signature {
     heading: "torch.distributed.elastic.multiprocessing.errors.ChildFailedError",
     patterns: &["ChildFailedError", "ProcessExitedException", "ProcessRaisedException"],
     role: ErrorRole::Launcher,
-    cause: "this is only the launcher saying that a worker failed, and the worker's own error is not in \
-            this log",
+    cause: "this is only the launcher's report that a worker failed; the worker's own error is not in this \
+            log",
     hint: "diagnose the whole log, stderr included; `exitcode: -9` there usually means that host memory \
            ran out",
     ..CAUSE
@@ -52,17 +52,18 @@ pub const SIGNATURES: &[&Signature] = &[
         code: "port-in-use",
         heading: "Address already in use",
         patterns: &["Address already in use", "EADDRINUSE"],
-        cause: "another process holds the port: a second job on this machine, or what is left of the last one",
-        hint: "choose another with `--master-port`, or name none and let gpulaunch find a free one; \
-               `ss -ltnp` shows who holds it",
+        cause: "another process uses the port: a second job on this machine, or a process left over from \
+                the previous job",
+        hint: "choose another port with `--master-port`, or omit it so that gpulaunch finds a free port; \
+               `ss -ltnp` shows which process uses the port",
         ..CAUSE
     },
     &Signature {
         code: "nccl-interface",
         heading: "Bootstrap : no socket interface found",
         patterns: &["no socket interface found", "is neither AF_INET", "no usable listening interface found"],
-        cause: "NCCL found no network interface to use, most often because NCCL_SOCKET_IFNAME names none \
-                that this node has",
+        cause: "NCCL found no network interface to use, most often because NCCL_SOCKET_IFNAME matches no \
+                interface of this node",
         hint: "set NCCL_SOCKET_IFNAME to an interface that `ip -br addr` lists on every node, or unset it",
         ..CAUSE
     },
@@ -80,16 +81,16 @@ pub const SIGNATURES: &[&Signature] = &[
         heading: "Call to ibv_reg_mr failed",
         patterns: &["ibv_reg_mr & failed", "ibv_create_cq failed", "ibv_create_qp failed"],
         cause: "InfiniBand could not lock memory, most often because of the limit on locked memory",
-        hint: "`ulimit -l unlimited`; in Docker, `--ulimit memlock=-1`",
+        hint: "run `ulimit -l unlimited`; in Docker, use `--ulimit memlock=-1`",
         ..CAUSE
     },
     &Signature {
         code: "peer-access",
         heading: "Cuda failure 217 'peer access is not supported between these two devices'",
         patterns: &["peer access is not supported between", "cudaErrorPeerAccessUnsupported"],
-        cause: "one GPU tried to reach another's memory directly, which this machine does not allow",
+        cause: "one GPU tried to access another GPU's memory directly, which this machine does not allow",
         hint: "try `NCCL_P2P_DISABLE=1`, and switch off any custom all-reduce; `nvidia-smi topo -p2p r` shows \
-               which pairs can",
+               which pairs of GPUs support direct access",
         ..CAUSE
     },
     &Signature {
@@ -103,7 +104,7 @@ pub const SIGNATURES: &[&Signature] = &[
         ],
         fault: Some(Fault::Job),
         cause: "the ranks disagree: they called different collectives, or built different models",
-        hint: "look for code that only some ranks run; `TORCH_DISTRIBUTED_DEBUG=DETAIL` names the first call \
+        hint: "look for code that only some ranks run; `TORCH_DISTRIBUTED_DEBUG=DETAIL` shows the first call \
                that differs",
         ..CAUSE
     },
@@ -119,8 +120,8 @@ pub const SIGNATURES: &[&Signature] = &[
         ],
         role: ErrorRole::Symptom,
         gpu: GpuRelation::PossibleCause,
-        cause: "NCCL failed, and its error does not say why",
-        hint: "run again with `NCCL_DEBUG=WARN`: the first `NCCL WARN` line names the reason; \
+        cause: "NCCL failed, and its error message gives no reason",
+        hint: "run again with `NCCL_DEBUG=WARN`: the first `NCCL WARN` line gives the reason; \
                `gpulaunch check --smoke` tries an all-reduce",
         ..CAUSE
     },
@@ -142,8 +143,8 @@ pub const SIGNATURES: &[&Signature] = &[
         gpu: GpuRelation::PossibleCause,
         cause: "ranks waited in a collective that another rank never joined: it skipped the call, ran out of \
                 data first, or was stuck",
-        hint: "look for saving, logging or evaluation that only the main process does; the rank that did not \
-               time out is the suspect. If the first collective hangs, try `NCCL_P2P_DISABLE=1`",
+        hint: "look for saving, logging or evaluation that only the main process does; start with the rank \
+               that did not time out. If the first collective hangs, try `NCCL_P2P_DISABLE=1`",
         ..CAUSE
     },
     &Signature {
@@ -165,10 +166,10 @@ pub const SIGNATURES: &[&Signature] = &[
             "DistNetworkError & Name or service not known",
         ],
         role: ErrorRole::Timeout,
-        cause: "the ranks did not all meet: a node never started, two claim the same node rank, or the first \
-                node's address cannot be reached",
-        hint: "check that the launcher runs on every node (`srun`) with one `--nnodes` and one endpoint, \
-               which every node can resolve and reach",
+        cause: "not all ranks joined the rendezvous: a node never started, two nodes use the same node \
+                rank, or the first node's address cannot be reached",
+        hint: "check that the launcher runs on every node (`srun`) with the same `--nnodes` and the same \
+               endpoint, and that every node can resolve and reach that endpoint",
         ..CAUSE
     },
     &Signature {
@@ -176,9 +177,10 @@ pub const SIGNATURES: &[&Signature] = &[
         heading: "NET/IB : Got completion from peer with error 12",
         patterns: &["Got completion & NET/IB", "ibv_modify_qp failed"],
         role: ErrorRole::ConnectionLost,
-        cause: "a transfer over InfiniBand or RoCE failed: a link is down or misconfigured, or the peer died",
-        hint: "read the log of the peer that it names, and `ibstat` on both; check NCCL_IB_HCA and \
-               NCCL_IB_GID_INDEX; `NCCL_IB_DISABLE=1` shows whether the job runs without",
+        cause: "a transfer over InfiniBand or RoCE failed: a link is down or misconfigured, or the other \
+                rank ended",
+        hint: "read the log of the node that the error names, and run `ibstat` on both nodes; check \
+               NCCL_IB_HCA and NCCL_IB_GID_INDEX; try `NCCL_IB_DISABLE=1` to run without InfiniBand",
         ..CAUSE
     },
     &Signature {
@@ -207,9 +209,9 @@ pub const SIGNATURES: &[&Signature] = &[
         ],
         role: ErrorRole::ConnectionLost,
         explained_by: &["infiniband"],
-        cause: "the process at the other end of a connection went away; between ranks, that is the \
-                consequence of a failure in another rank",
-        hint: "read the logs of the other ranks and nodes; if none shows an error, one was killed or the \
+        cause: "the process at the other end closed the connection; between ranks, that is the consequence \
+                of a failure in another rank",
+        hint: "read the logs of the other ranks and nodes; if none shows an error, a rank was killed or the \
                network failed",
         ..CAUSE
     },
@@ -231,9 +233,9 @@ pub const SIGNATURES: &[&Signature] = &[
             "open-files",
             "cuda-oom",
         ],
-        cause: "NCCL could not reach another rank: it chose the wrong network interface, a firewall is in \
-                the way, /dev/shm is too small, or that rank died",
-        hint: "run again with `NCCL_DEBUG=WARN`: the first `NCCL WARN` line names the reason; set \
+        cause: "NCCL could not reach another rank: it chose the wrong network interface, a firewall blocks \
+                the connection, /dev/shm is too small, or that rank ended",
+        hint: "run again with `NCCL_DEBUG=WARN`: the first `NCCL WARN` line gives the reason; set \
                NCCL_SOCKET_IFNAME to the network that all nodes share",
         ..CAUSE
     },
@@ -245,9 +247,9 @@ pub const SIGNATURES: &[&Signature] = &[
         patterns: &["as PyTorch extensions root", "file_baton.py & in wait"],
         role: ErrorRole::Stall,
         in_warnings: true,
-        cause: "the job stood still while loading a C++ extension, probably on a build lock that a killed \
+        cause: "the job hung while loading a C++ extension, probably on a build lock that a killed \
                 job left behind",
-        hint: "delete that torch_extensions folder, or set TORCH_EXTENSIONS_DIR to a new one on a local disk",
+        hint: "delete that torch_extensions folder, or set TORCH_EXTENSIONS_DIR to a new folder on a local disk",
         ..CAUSE
     },
     &Signature {
@@ -256,7 +258,7 @@ pub const SIGNATURES: &[&Signature] = &[
         patterns: &["cannot be retrieved (gai error"],
         role: ErrorRole::Stall,
         in_warnings: true,
-        cause: "the job stood still while torch kept looking up the first node's name, which this node \
+        cause: "the job hung while torch kept looking up the first node's name, which this node \
                 cannot resolve",
         hint: "add the name in the warning to /etc/hosts, or give an IP address as `--master-addr`; \
                torchrun's c10d rendezvous needs `--local-addr` too",

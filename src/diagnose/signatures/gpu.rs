@@ -37,8 +37,8 @@ pub const DEVICE_ASSERT: Signature = Signature {
     fault: Some(Fault::Job),
     gpu: GpuRelation::Asynchronous,
     cause: "a kernel was given a value that it does not accept, most often an index out of range",
-    hint: "check labels, token ids and other indices against the sizes that they index; the same step on \
-           the CPU names the bad value",
+    hint: "check labels, token ids and other indices against the sizes that they index; run the same step on \
+           the CPU to see the bad value",
     ..CAUSE
 };
 
@@ -104,7 +104,7 @@ pub const SIGNATURES: &[&Signature] = &[
         fault: Some(Fault::Job),
         cause: "the GPU ran out of memory",
         hint: "lower the batch size or the sequence length, or use gradient checkpointing, bf16 or \
-               sharding; `nvidia-smi` shows whether other processes hold memory there",
+               sharding; `nvidia-smi` shows whether other processes use memory on this GPU",
         ..CAUSE
     },
     &GARBAGE_IN_FORK,
@@ -123,15 +123,15 @@ pub const SIGNATURES: &[&Signature] = &[
         role: ErrorRole::Symptom,
         explained_by: &["gpu-fault", "device-assert"],
         gpu: GpuRelation::Asynchronous,
-        cause: "a kernel crashed: a bad index, a tensor on another GPU or a bug in an extension, more \
-                rarely a failing GPU",
+        cause: "a kernel crashed because of a bad index, a tensor on another GPU or a bug in an extension; \
+                less often, the GPU is faulty",
         hint: "find the kernel with launch blocking, then run it under `compute-sanitizer`; if it happens on \
-               one GPU only, suspect that GPU",
+               only one GPU, that GPU may be faulty",
         ..CAUSE
     },
     &Signature {
         code: "cuda-library",
-        heading: "CUBLAS_STATUS_EXECUTION_FAILED, CUDNN_STATUS_NOT_INITIALIZED and their like",
+        heading: "CUBLAS_STATUS_EXECUTION_FAILED, CUDNN_STATUS_NOT_INITIALIZED and similar errors",
         patterns: &[
             "CUBLAS_STATUS_",
             "CUDNN_STATUS_",
@@ -145,10 +145,10 @@ pub const SIGNATURES: &[&Signature] = &[
         ],
         role: ErrorRole::Symptom,
         gpu: GpuRelation::Asynchronous,
-        cause: "cuBLAS, cuDNN or a library like them failed; usually the GPU had no memory left for it, or \
-                an earlier kernel had crashed",
-        hint: "try a smaller batch, then launch blocking; if the very first call fails, take other CUDA \
-               versions off LD_LIBRARY_PATH",
+        cause: "cuBLAS, cuDNN or a similar library failed; usually the GPU had no memory left for it, or an \
+                earlier kernel had crashed",
+        hint: "try a smaller batch, then launch blocking; if the very first call fails, remove other CUDA \
+               versions from LD_LIBRARY_PATH",
         ..CAUSE
     },
     &Signature {
@@ -157,8 +157,8 @@ pub const SIGNATURES: &[&Signature] = &[
         patterns: &["CUDA error: ", "cuda runtime error (", "CUDA driver error: ", "Triton Error [CUDA]"],
         role: ErrorRole::Symptom,
         gpu: GpuRelation::Asynchronous,
-        cause: "a CUDA call failed, and its error does not say why",
-        hint: "find the call with launch blocking; `gpulaunch check --smoke` shows whether the GPUs compute",
+        cause: "a CUDA call failed, and its error message gives no reason",
+        hint: "find the call with launch blocking; `gpulaunch check --smoke` shows whether the GPUs work",
         ..CAUSE
     },
 ];

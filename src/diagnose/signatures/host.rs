@@ -1,4 +1,4 @@
-//! Host memory, limits, the scheduler and deaths by signal.
+//! Host memory, limits, the scheduler and processes that a signal ended.
 
 use libc::{SIGABRT, SIGBUS, SIGFPE, SIGHUP, SIGILL, SIGINT, SIGKILL, SIGSEGV, SIGTERM, SIGUSR1, SIGUSR2};
 
@@ -26,8 +26,8 @@ pub const HOST_OOM: Signature = Signature {
     ],
     fault: Some(Fault::Job),
     cause: "the job ran out of host memory (RAM, not GPU memory)",
-    hint: "ask for more (`--mem` in SLURM), or use less: every rank and every DataLoader worker has its own \
-           copy of the data, so lower `num_workers`",
+    hint: "request more memory (`--mem` in SLURM), or use less: every rank and every DataLoader worker has \
+           its own copy of the data, so lower `num_workers`",
     ..CAUSE
 };
 
@@ -40,8 +40,8 @@ pub const KILLED: Signature = Signature {
     explained_by: &["host-oom"],
     cause: "SIGKILL ended a process from outside; most often the kernel sends it when host memory (RAM) \
             runs out",
-    hint: "look for an OOM kill in `dmesg` or `sacct -o State,MaxRSS`; if so, ask for more memory (`--mem`) \
-           or lower `num_workers`",
+    hint: "look for an OOM kill in `dmesg` or `sacct -o State,MaxRSS`; if there is one, request more memory \
+           (`--mem`) or lower `num_workers`",
     ..CAUSE
 };
 
@@ -59,7 +59,7 @@ pub const SHARED_MEMORY: Signature = Signature {
         "No space left on device & /dev/shm",
     ],
     signals: &[SIGBUS],
-    cause: "shared memory ran out, most likely: DataLoader workers and NCCL pass data through /dev/shm, and \
+    cause: "shared memory probably ran out: DataLoader workers and NCCL pass data through /dev/shm, and \
             a container gets 64 MB of it by default",
     hint: "start the container with `--shm-size=16g` or `--ipc=host` (in Kubernetes, mount a memory-backed \
            emptyDir at /dev/shm), or lower `num_workers`",
@@ -75,9 +75,9 @@ pub const LOADER_WORKER_DIED: Signature = Signature {
         "Pin memory thread exited unexpectedly",
     ],
     role: ErrorRole::Symptom,
-    cause: "a DataLoader worker died without saying why",
-    hint: "run with `num_workers=0` to see the error in the main process; if it then goes away, suspect \
-           host memory and /dev/shm",
+    cause: "a DataLoader worker exited without an error message",
+    hint: "run with `num_workers=0` to see the error in the main process; if the failure then disappears, \
+           check host memory and /dev/shm",
     ..CAUSE
 };
 
@@ -89,9 +89,9 @@ pub const SIGNATURES: &[&Signature] = &[
         code: "open-files",
         heading: "received 0 items of ancdata, or Too many open files",
         patterns: &["items of ancdata", "Too many open files"],
-        cause: "the process ran into its limit on open files; each tensor that a DataLoader worker shares \
-                takes one",
-        hint: "raise it with `ulimit -n 65536`, or call \
+        cause: "the process reached its limit on open files; each tensor that a DataLoader worker shares \
+                uses one open file",
+        hint: "raise the limit with `ulimit -n 65536`, or call \
                `torch.multiprocessing.set_sharing_strategy(\"file_system\")`",
         ..CAUSE
     },
@@ -101,8 +101,8 @@ pub const SIGNATURES: &[&Signature] = &[
         patterns: &["unable to open shared memory object", "could not unlink the shared memory file"],
         role: ErrorRole::Symptom,
         explained_by: &["open-files", "shared-memory"],
-        cause: "torch lost a tensor that it shares through /dev/shm: the limit on open files ran out, or \
-                something deleted the file",
+        cause: "torch could not open a tensor that it shares through /dev/shm: the limit on open files was \
+                reached, or something deleted the file",
         hint: "raise the limit with `ulimit -n 65536`; systemd empties /dev/shm when your last session on \
                the node ends, unless you run `loginctl enable-linger`",
         ..CAUSE
@@ -116,7 +116,7 @@ pub const SIGNATURES: &[&Signature] = &[
             "Thread creation failed: Resource temporarily unavailable",
             "fork: Resource temporarily unavailable",
         ],
-        cause: "the job ran into its limit on processes and threads",
+        cause: "the job reached its limit on processes and threads",
         hint: "raise `ulimit -u` (in a container, `--pids-limit`), or lower `num_workers` and OMP_NUM_THREADS",
         ..CAUSE
     },
@@ -130,7 +130,7 @@ pub const SIGNATURES: &[&Signature] = &[
             "unexpected pos & inline_container",
         ],
         cause: "a write failed because a disk or a quota is full",
-        hint: "`df -h` and `quota` show which; look at the checkpoint folder, TMPDIR and ~/.cache",
+        hint: "`df -h` and `quota` show which is full; check the checkpoint folder, TMPDIR and ~/.cache",
         ..CAUSE
     },
     &LOADER_WORKER_DIED,
@@ -140,7 +140,7 @@ pub const SIGNATURES: &[&Signature] = &[
         patterns: &["killed by signal: Segmentation fault & DataLoader", "Unexpected segmentation fault"],
         signals: &[SIGSEGV, SIGILL, SIGFPE, SIGABRT],
         role: ErrorRole::Symptom,
-        cause: "native code crashed: an extension, a library below torch, or torch itself",
+        cause: "native code crashed: an extension, a library that torch uses, or torch itself",
         hint: "`PYTHONFAULTHANDLER=1` prints the Python stack at the crash; rebuild extensions against the \
                installed torch",
         ..CAUSE
@@ -151,15 +151,15 @@ pub const SIGNATURES: &[&Signature] = &[
         patterns: &["DUE TO NODE FAILURE", "srun: error: Node failure on"],
         fault: Some(Fault::Node),
         cause: "SLURM lost one of the job's nodes",
-        hint: "submit it again; `sinfo -R` says what happened to the node",
+        hint: "submit the job again; `sinfo -R` shows what happened to the node",
         ..CAUSE
     },
     &Signature {
         code: "warning-signal",
         heading: "User defined signal 1",
         signals: &[SIGUSR1, SIGUSR2],
-        cause: "a warning signal, such as SLURM's `--signal` sends, ended a process that has no handler for \
-                it; torchrun dies of it and does not pass it on",
+        cause: "a warning signal, for example from SLURM's `--signal`, ended a process that has no handler \
+                for it; the signal ends torchrun, which does not forward it",
         hint: "handle the signal in the script with `signal.signal`; gpulaunch forwards SIGUSR1 and SIGUSR2 \
                to the workers",
         ..CAUSE
@@ -171,8 +171,8 @@ pub const SIGNATURES: &[&Signature] = &[
         role: ErrorRole::EndedByScheduler,
         explained_by: &["extension-lock", "grace-expired"],
         cause: "the job reached its time limit",
-        hint: "ask for more with `--time`, or save a checkpoint on the warning that \
-               `#SBATCH --signal=USR1@300` sends, and resume from it",
+        hint: "request more time with `--time`, or save a checkpoint on the signal that `#SBATCH \
+               --signal=USR1@300` sends, and resume from that checkpoint",
         ..CAUSE
     },
     &Signature {
@@ -181,8 +181,8 @@ pub const SIGNATURES: &[&Signature] = &[
         patterns: &["DUE TO PREEMPTION", "DUE TO JOB REQUEUE"],
         role: ErrorRole::EndedByScheduler,
         explained_by: &["grace-expired"],
-        cause: "SLURM took the job's nodes back: it was preempted or requeued",
-        hint: "save a checkpoint on SIGTERM, and submit with `--requeue` to resume from it",
+        cause: "SLURM took the job's nodes back: the job was preempted or requeued",
+        hint: "save a checkpoint on SIGTERM, and submit with `--requeue` to resume from that checkpoint",
         ..CAUSE
     },
     &Signature {
@@ -192,8 +192,8 @@ pub const SIGNATURES: &[&Signature] = &[
         role: ErrorRole::Stopped,
         in_warnings: true,
         cause: "the job was told to stop, and torchrun killed workers that were still running 30 seconds \
-                later, so a checkpoint may be cut short",
-        hint: "give them longer with `--shutdown-timeout SECONDS`",
+                later, so a checkpoint may be incomplete",
+        hint: "give the workers more time with `--shutdown-timeout SECONDS`",
         ..CAUSE
     },
     &Signature {
@@ -214,8 +214,8 @@ pub const SIGNATURES: &[&Signature] = &[
         in_warnings: true,
         cause: "a signal from outside stopped the job: Ctrl-C (2), `scancel` or `kill` (15), or a terminal \
                 that was closed (1)",
-        hint: "nothing in the job failed; to outlive a terminal use `tmux` or `setsid`, since `nohup` does \
-               not protect torchrun",
+        hint: "nothing in the job failed; to keep a job running after its terminal closes, use `tmux` or \
+               `setsid`, because `nohup` does not protect torchrun",
         ..CAUSE
     },
 ];

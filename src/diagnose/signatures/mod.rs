@@ -1,6 +1,6 @@
-//! The failures that we know by their text, and what to tell people about each.
+//! The failures that are recognised by their text, each with its cause and a hint.
 //!
-//! `docs/troubleshooting.md` is made from these tables.
+//! `docs/troubleshooting.md` is generated from these tables.
 
 mod communication;
 mod gpu;
@@ -20,7 +20,7 @@ pub use self::gpu::{CUDA_IN_FORK, DEVICE_ASSERT, GARBAGE_IN_FORK, GPU_FAULT};
 pub use self::host::{HOST_OOM, KILLED, LOADER_WORKER_DIED, SHARED_MEMORY};
 pub use self::signature::{ErrorRole, GpuRelation, Signature};
 
-/// Where one text matches several signatures, the lower role wins, then the earlier entry.
+/// If a text matches several signatures, the one with the lower role is chosen, then the earlier entry.
 pub const SECTIONS: &[(&str, &[&Signature])] = &[
     ("On the GPU", gpu::SIGNATURES),
     ("Driver, devices and installation", setup::SIGNATURES),
@@ -29,7 +29,7 @@ pub const SECTIONS: &[(&str, &[&Signature])] = &[
     ("In the script", script::SIGNATURES),
 ];
 
-/// Joins the parts of a pattern that all have to be there, in any order.
+/// Separates the parts of a pattern. All parts must be present, in any order.
 const AND: &str = " & ";
 const XID: &str = "Xid ";
 
@@ -46,12 +46,12 @@ impl Signature {
         Self::all().find(|signature| signature.signals.contains(&signal))
     }
 
-    /// The signature that says most about `text`.
+    /// The most specific signature that matches `text`.
     pub fn of_text(text: &str) -> Option<&'static Self> {
         Self::of_lines(text).map(|(signature, _)| signature)
     }
 
-    /// As [`Self::of_text`], with the line that best shows the match.
+    /// Like [`Self::of_text`], but also returns the line that best shows the match.
     pub fn of_lines(text: &str) -> Option<(&'static Self, Option<&str>)> {
         if let Some(line) = text.lines().find(|line| is_hardware_xid(line)) {
             return Some((&GPU_FAULT, Some(line)));
@@ -62,7 +62,7 @@ impl Signature {
     }
 }
 
-/// The first part of each pattern: a line with none of these matches nothing.
+/// The first part of each pattern. A line that contains none of these matches no signature.
 pub fn openings() -> impl Iterator<Item = &'static str> {
     Signature::all()
         .flat_map(|signature| signature.patterns)
@@ -134,7 +134,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_pattern_reaches_its_own_signature() {
+    fn every_pattern_matches_its_own_signature() {
         for signature in Signature::all() {
             for pattern in signature.patterns {
                 let found = Signature::of_text(&pattern.replace(AND, " ... "));

@@ -1,4 +1,4 @@
-//! Mistakes in a script that only show when it is run distributed.
+//! Mistakes in a script that appear only in a distributed run.
 
 use super::signature::{CAUSE, Signature};
 use crate::model::finding::Fault;
@@ -25,9 +25,9 @@ pub const SIGNATURES: &[&Signature] = &[
         code: "ambiguous-option",
         heading: "error: ambiguous option: --mo could match",
         patterns: &["ambiguous option: & could match"],
-        cause: "an option was taken for the abbreviation of several; torchrun does that even to the options \
-                that follow the script",
-        hint: "spell the option out, or use gpulaunch, which leaves everything after the script alone",
+        cause: "an option was read as an abbreviation that matches several options; torchrun does that even \
+                for the options after the script",
+        hint: "write the full name of the option, or use gpulaunch, which does not parse anything after the script",
         ..MISTAKE
     },
     &Signature {
@@ -39,8 +39,8 @@ pub const SIGNATURES: &[&Signature] = &[
             ": error: argument -",
             "not used by the HfArgumentParser",
         ],
-        cause: "the script refused its command line",
-        hint: "see its `--help`; the launcher's options go before the script, and the script's after it",
+        cause: "the script rejected its command line",
+        hint: "see the script's `--help`; put the launcher's options before the script, and the script's options after it",
         ..MISTAKE
     },
     &Signature {
@@ -72,14 +72,14 @@ pub const SIGNATURES: &[&Signature] = &[
         heading: "Expected to have finished reduction in the prior iteration before starting a new one",
         patterns: &["Expected to have finished reduction in the prior iteration"],
         cause: "some parameters got no gradient in the last step, and DDP is still waiting for them",
-        hint: "freeze them, or pass `find_unused_parameters=True`; `TORCH_DISTRIBUTED_DEBUG=DETAIL` names them",
+        hint: "freeze them, or pass `find_unused_parameters=True`; `TORCH_DISTRIBUTED_DEBUG=DETAIL` lists them",
         ..MISTAKE
     },
     &Signature {
         code: "marked-ready-twice",
         heading: "Expected to mark a variable ready only once",
         patterns: &["Expected to mark a variable ready only once"],
-        cause: "DDP got two gradients for one parameter in a step, as reentrant gradient checkpointing causes",
+        cause: "DDP got two gradients for one parameter in a step; reentrant gradient checkpointing can cause this",
         hint: "checkpoint with `use_reentrant=False`, or pass `static_graph=True` to DDP",
         ..MISTAKE
     },

@@ -1,4 +1,4 @@
-//! Errors of the mask, the driver and the installation. Pre-flight catches most of them.
+//! Errors of `CUDA_VISIBLE_DEVICES`, the driver and the installation. Pre-flight catches most of them.
 
 use super::signature::{CAUSE, ErrorRole, GpuRelation, Signature};
 use crate::model::finding::Fault;
@@ -48,17 +48,17 @@ pub const SIGNATURES: &[&Signature] = &[
         heading: "Error 34: CUDA driver is a stub library",
         patterns: &["driver is a stub library", "CUDA_ERROR_STUB_LIBRARY", "cudaErrorStubLibrary"],
         fault: Some(Fault::Job),
-        cause: "the process loaded the CUDA toolkit's stub, which exists only to link against, in the place of \
-                the driver",
-        hint: "take the stub's folder, usually `lib64/stubs`, out of LD_LIBRARY_PATH; a container also needs \
-               `--gpus all`",
+        cause: "the process loaded the CUDA toolkit's stub library instead of the driver; the stub exists \
+                only for linking",
+        hint: "remove the stub's folder, usually `lib64/stubs`, from LD_LIBRARY_PATH; a container also \
+               needs `--gpus all`",
         ..CAUSE
     },
     &Signature {
         code: "no-driver",
         heading: "libcuda.so.1: cannot open shared object file",
         patterns: &["Error: libcuda.so.1: cannot open", "loading shared libraries: libcuda.so.1"],
-        cause: "the NVIDIA driver's library is not there: this node has no GPU or no driver, or a container \
+        cause: "the NVIDIA driver's library is missing: this node has no GPU or no driver, or a container \
                 was started without them",
         hint: "run on a GPU node, and start a container with `--gpus all` (Docker) or `--nv` (Apptainer); the \
                CUDA toolkit is not a driver",
@@ -75,8 +75,8 @@ pub const SIGNATURES: &[&Signature] = &[
             "NVMLError_LibRmVersionMismatch",
         ],
         fault: Some(Fault::Node),
-        cause: "the NVIDIA libraries do not match the loaded kernel module, as after an upgrade of the driver",
-        hint: "reboot the node or reload the module; in a container, take `cuda/compat` off LD_LIBRARY_PATH",
+        cause: "the NVIDIA libraries do not match the loaded kernel module, for example after a driver upgrade",
+        hint: "reboot the node or reload the module; in a container, remove `cuda/compat` from LD_LIBRARY_PATH",
         ..CAUSE
     },
     &Signature {
@@ -125,9 +125,9 @@ pub const SIGNATURES: &[&Signature] = &[
             "Failed to initialize NVML: Unknown Error",
         ],
         gpu: GpuRelation::PossibleCause,
-        cause: "the driver failed without a reason: most often /dev/nvidia-uvm is missing or stale, as in a \
-                new container or after a suspend",
-        hint: "`gpulaunch check` looks at the device files; run `nvidia-modprobe -u -c 0` on the host, or \
+        cause: "the driver failed and gave no reason: most often /dev/nvidia-uvm is missing or stale, for \
+                example in a new container or after a suspend",
+        hint: "`gpulaunch check` inspects the device files; run `nvidia-modprobe -u -c 0` on the host, or \
                reload the nvidia_uvm module",
         ..CAUSE
     },
@@ -136,8 +136,8 @@ pub const SIGNATURES: &[&Signature] = &[
         heading: "CUDA-capable device(s) is/are busy or unavailable",
         patterns: &["busy or unavailable", "cudaErrorDevicesUnavailable"],
         gpu: GpuRelation::PossibleCause,
-        cause: "the GPU refused a context: it is in exclusive mode and taken, or it needs a reset",
-        hint: "`nvidia-smi` shows its compute mode and who holds it; let each rank touch only its own GPU",
+        cause: "CUDA could not create a context: the GPU is in exclusive mode and in use, or it needs a reset",
+        hint: "`nvidia-smi` shows its compute mode and which process uses it; make each rank use only its own GPU",
         ..CAUSE
     },
     &Signature {
@@ -184,7 +184,7 @@ pub const SIGNATURES: &[&Signature] = &[
             "mismatches the version that was used to compile",
         ],
         fault: Some(Fault::Job),
-        cause: "a CUDA library or an extension is missing, or is of another version than torch was built with",
+        cause: "a CUDA library or an extension is missing, or its version differs from the one that torch was built with",
         hint: "try with LD_LIBRARY_PATH unset, so that torch loads its own libraries; rebuild extensions \
                against the installed torch",
         ..CAUSE
@@ -209,8 +209,8 @@ pub const SIGNATURES: &[&Signature] = &[
         heading: "Using RTX 4000 series doesn't support faster communication broadband via P2P or IB",
         patterns: &["series doesn't support faster communication"],
         fault: Some(Fault::Job),
-        cause: "accelerate wants peer-to-peer and InfiniBand switched off on these GPUs",
-        hint: "`export NCCL_P2P_DISABLE=1 NCCL_IB_DISABLE=1`",
+        cause: "accelerate requires peer-to-peer access and InfiniBand to be disabled on these GPUs",
+        hint: "run `export NCCL_P2P_DISABLE=1 NCCL_IB_DISABLE=1`",
         ..CAUSE
     },
     &Signature {
@@ -227,8 +227,8 @@ pub const SIGNATURES: &[&Signature] = &[
         ],
         role: ErrorRole::Symptom,
         gpu: GpuRelation::PossibleCause,
-        cause: "the process sees no GPU: CUDA_VISIBLE_DEVICES names none that is there, often because the \
-                script sets it itself, or the job was given no GPU or no driver",
+        cause: "the process sees no GPU: CUDA_VISIBLE_DEVICES names no existing GPU, often because the \
+                script sets the variable, or the job was given no GPU or no driver",
         hint: "remove any assignment to CUDA_VISIBLE_DEVICES from the script; `gpulaunch check` shows what \
                the workers would see",
         ..CAUSE

@@ -2,28 +2,28 @@
 
 use crate::model::finding::Fault;
 
-/// How much an error says about why the job failed.
+/// How an error relates to the job's failure, from the most to the least informative.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum ErrorRole {
     Cause,
-    /// This rank's own failure, but a cause that was printed near it says more.
+    /// This rank's own failure, but a cause that was printed near it is more specific.
     Symptom,
-    /// It gave up waiting for another rank.
+    /// The rank timed out while it waited for another rank.
     Timeout,
-    /// The scheduler ended the job, and said why.
+    /// The scheduler ended the job, and printed the reason.
     EndedByScheduler,
-    /// Another rank went away.
+    /// The connection to another rank was lost.
     ConnectionLost,
-    /// It was told to stop.
+    /// The process received a signal to stop.
     Stopped,
-    /// The last words of a rank that then stood still. Harmless where anything follows.
+    /// The final output of a rank that then hung. It is harmless if any output follows.
     Stall,
-    /// A launcher's own exception, which only says that a worker failed.
+    /// A launcher's own exception, which only reports that a worker failed.
     Launcher,
 }
 
 impl ErrorRole {
-    /// Whether the rank that printed it is the one that went wrong.
+    /// Whether the error started in the rank that printed it.
     pub fn is_own(self) -> bool {
         self <= Self::Symptom
     }
@@ -34,30 +34,31 @@ pub struct Signature {
     pub code: &'static str,
     /// The text that people search for.
     pub heading: &'static str,
-    /// Any of these. Case and white space do not count, so wrapped lines match too.
+    /// A text matches if it contains any of these. Case and white space are ignored, so wrapped lines match
+    /// too.
     pub patterns: &'static [&'static str],
-    /// Deaths by these signals mean it too.
+    /// A process that is killed by one of these signals also matches.
     pub signals: &'static [i32],
     pub role: ErrorRole,
-    /// The codes that explain it better where they are in the same log. A symptom that names none
-    /// yields to every cause.
+    /// The codes that are reported instead, if they are in the same log. For a symptom, an empty list means
+    /// every signature with the role `Cause`.
     pub explained_by: &'static [&'static str],
-    /// It counts even in a line that calls itself a warning.
+    /// It counts even in a line that is labelled as a warning.
     pub in_warnings: bool,
-    /// Who has to change, where the text alone says so.
+    /// Whether the node or the job is at fault, if the text is enough to decide that.
     pub fault: Option<Fault>,
     pub gpu: GpuRelation,
     pub cause: &'static str,
     pub hint: &'static str,
 }
 
-/// What an error has to do with the GPU.
+/// How an error relates to the GPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum GpuRelation {
     Unrelated,
-    /// A sick GPU can be behind it.
+    /// A faulty GPU can cause it.
     PossibleCause,
-    /// As `Suspect`, and CUDA reports it at some later call than the one that caused it.
+    /// A faulty GPU can cause it, and CUDA reports it at a later call than the call that caused it.
     Asynchronous,
 }
 

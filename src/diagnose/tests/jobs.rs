@@ -1,4 +1,4 @@
-//! Who is blamed in a job that we ran. Times are seconds since its start.
+//! Which rank is reported as the cause in a job that gpulaunch ran. Times are seconds since the job's start.
 
 use std::time::{Duration, SystemTime};
 
@@ -17,7 +17,7 @@ fn at(second: u64) -> SystemTime {
     SystemTime::UNIX_EPOCH + Duration::from_secs(second)
 }
 
-/// A rank that ends so at that time.
+/// A rank that ends with `status` at the time `ended`.
 pub fn rank(rank: u32, status: Status, ended: u64) -> RankEnd {
     RankEnd {
         rank,
@@ -68,7 +68,7 @@ pub fn failed(ranks: Vec<RankEnd>) -> Failure {
     diagnose(Ending::RankFailed, ranks).0.unwrap()
 }
 
-/// Rank 1 is to blame for `expected`, and the job exits with `code`.
+/// Asserts that rank 1 is reported with the cause `expected`, and that the job exits with `code`.
 #[track_caller]
 fn assert_blames_rank_1(ranks: [RankEnd; 2], expected: &str, code: u8) {
     let (failure, exit) = diagnose(Ending::RankFailed, ranks.into());
@@ -77,7 +77,7 @@ fn assert_blames_rank_1(ranks: [RankEnd; 2], expected: &str, code: u8) {
 }
 
 #[test]
-fn the_culprit_may_exit_last() {
+fn the_rank_that_failed_first_may_exit_last() {
     let waiting = || rank(0, Code(1), 12).raising(11, CONNECTION_LOST);
     assert_blames_rank_1([waiting(), rank(1, Code(3), 15).told_to_stop(12).raising(10, OOM)], "cuda-oom", 3);
     assert_blames_rank_1([waiting(), stopped(1, 12).raising(10, OOM)], "cuda-oom", 1);
@@ -92,7 +92,7 @@ fn the_culprit_may_exit_last() {
 }
 
 #[test]
-fn the_first_fatal_traceback_wins() {
+fn the_first_fatal_traceback_is_the_cause() {
     let later = rank(0, Code(1), 12).raising(11, "KeyError: 'x'");
     assert_blames_rank_1([later, stopped(1, 12).raising(10, OOM)], "cuda-oom", 1);
     assert_blames_rank_1([rank(0, Code(2), 12), stopped(1, 12).raising(10, OOM)], "cuda-oom", 1);
@@ -152,7 +152,7 @@ fn a_rank_is_not_blamed_for_what_it_survived_itself() {
 }
 
 #[test]
-fn what_our_sigterm_causes_is_not_blamed() {
+fn an_error_caused_by_the_launchers_sigterm_is_not_blamed() {
     let handler = rank(0, Code(1), 13).told_to_stop(12).raising(13, "RuntimeError: told to stop");
     assert_blames_rank_1([handler, rank(1, Code(4), 12)], "unknown", 4);
     let on_request = rank(0, Code(143), 13).told_to_stop(12);
@@ -171,7 +171,7 @@ fn a_rank_that_finished_early_is_named() {
 }
 
 #[test]
-fn an_error_file_serves_where_stderr_was_lost() {
+fn an_error_file_is_used_if_stderr_was_lost() {
     let stack = format!("Traceback (most recent call last):\n  File \"train.py\", line 4, in main\n{OOM}\n");
     let record = serde_json::json!({"message": {"message": OOM, "extraInfo": {"py_callstack": stack}}});
     let failure = failed(vec![RankEnd { error_file: Some(record.to_string()), ..rank(0, Code(1), 9) }]);
@@ -219,7 +219,7 @@ fn the_report_of_a_device_assert() {
                step()
        seen: Loss.cu:245: Assertion `t >= 0 && t < n_classes` failed
       cause: a class label is out of range: the loss takes 0 to the number of classes minus 1 [device-assert]
-       note: line 9 is probably innocent: CUDA reports a kernel's error at some later call
+       note: line 9 is probably not the cause: CUDA reports a kernel's error at a later call
        hint: compare `labels.min()` and `labels.max()` with the size of the last layer; mark padding with the
              loss's `ignore_index` (-100)
       rerun: gpulaunch --launch-blocking --nproc-per-node 2 train.py --name 'my run'

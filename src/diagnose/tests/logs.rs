@@ -1,4 +1,4 @@
-//! Every log of tests/diagnose, as it is and as people save it.
+//! Every log in tests/diagnose, unchanged and in the forms in which people save logs.
 
 use std::fs;
 use std::io::{self, Read};
@@ -11,7 +11,7 @@ use crate::diagnose::log;
 use crate::model::failure::Failure;
 
 const REAL: &[(&str, &str)] = &[
-    ("assert-label-async", "cause=device-assert | at=train.py:9 | says=innocent | says=t < n_classes"),
+    ("assert-label-async", "cause=device-assert | at=train.py:9 | says=not the cause | says=t < n_classes"),
     ("assert-label-blocking", "cause=device-assert | at=train.py:7 | says=launch blocking was on"),
     ("cuda-in-loader-worker", "cause=cuda-in-fork | at=train.py:17"),
     ("cuda-oom", "cause=cuda-oom | at=train.py:4 | says=4096.00 GiB"),
@@ -52,7 +52,7 @@ fn cases() -> Vec<LogCase> {
     cases
 }
 
-/// Checks every case after `disguise`, and lists all that fail.
+/// Checks every case after `transform`, and lists all that fail.
 fn check_all(transform: impl Fn(&str) -> Vec<u8>) {
     let mut wrong = Vec::new();
     for case in cases() {
@@ -123,14 +123,14 @@ fn in_utf_16() {
 }
 
 #[test]
-fn after_much_else_that_is_not_utf_8() {
+fn after_long_output_that_is_not_utf_8() {
     let before =
         [b"step 1 loss 0.5 \xff\xfe\xe9\n".repeat(1000), b"#".repeat(50_000), b"\n".to_vec()].concat();
     check_all(|text| [&before, text.as_bytes()].concat());
 }
 
 #[test]
-fn with_our_own_report_below() {
+fn with_gpulaunchs_own_report_below() {
     check_all(|text| {
         format!("{text}{}", log(text.as_bytes()).unwrap().as_ref().map(report).unwrap_or_default()).into()
     });
@@ -168,7 +168,7 @@ fn debug_output_between_a_traceback_and_the_exit_hides_nothing() {
 }
 
 #[test]
-fn a_failure_in_the_middle_of_a_flood_is_found() {
+fn a_failure_between_many_repeated_lines_is_found() {
     let repeats = |lines| "killed 3\n".repeat(lines);
     let failure = "[rank2]: Traceback (most recent call last):\n[rank2]:   File \"t.py\", line 1, in <module>\n[rank2]: KeyError: 1\n";
     let text = [&repeats(105_000), failure, &repeats(3000), &"n1 NCCL INFO\n".repeat(90_000)].concat();
@@ -183,13 +183,13 @@ fn only_the_last_run_in_a_log_counts() {
         )
     };
     let first = failed("RuntimeError: CUDA out of memory") + &"step 1 loss 0.5\n".repeat(50);
-    assert!(report(&log(first.as_bytes()).unwrap().unwrap()).contains("the log goes on"));
+    assert!(report(&log(first.as_bytes()).unwrap().unwrap()).contains("the log continues"));
     let failure = log((first + &failed("OSError: Disk quota exceeded")).as_bytes()).unwrap().unwrap();
     assert_eq!((cause(&failure), failure.log_line), ("disk-full", Some(55)));
 }
 
 #[test]
-fn a_flood_of_consequences_does_not_hide_the_cause() {
+fn many_consequences_do_not_hide_the_cause() {
     let failed =
         |rank, error| format!("[rank{rank}]: Traceback (most recent call last):\n[rank{rank}]: {error}\n");
     let repeats: String =
@@ -216,12 +216,12 @@ proptest! {
     #![proptest_config(crate::seeded())]
 
     #[test]
-    fn any_bytes_are_survived(bytes in prop::collection::vec(any::<u8>(), 0..400)) {
+    fn any_bytes_give_a_short_printable_report(bytes in prop::collection::vec(any::<u8>(), 0..400)) {
         assert_fits_a_terminal(&bytes);
     }
 
     #[test]
-    fn any_mix_of_broken_lines_is_survived(
+    fn any_mix_of_broken_lines_gives_a_short_printable_report(
         picks in prop::collection::vec((any::<prop::sample::Index>(), 0..200_usize, any::<u8>()), 0..30)
     ) {
         static LINES: std::sync::LazyLock<Vec<String>> = std::sync::LazyLock::new(|| {

@@ -1,4 +1,4 @@
-//! Makes docs/troubleshooting.md from the table of signatures.
+//! Generates docs/troubleshooting.md from the table of signatures.
 
 use std::fmt::Write;
 use std::fs;
@@ -8,9 +8,9 @@ use crate::diagnose::signatures::{SECTIONS, Signature};
 use crate::model::failure::Failure;
 
 const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/troubleshooting.md");
-/// What comes before this line is written by hand.
+/// The part of the page before this line is not generated.
 const MARK: &str =
-    "<!-- The rest is made from src/diagnose/signatures: UPDATE_DOCS=1 cargo test manual -->\n";
+    "<!-- The rest is generated from src/diagnose/signatures: UPDATE_DOCS=1 cargo test manual -->\n";
 
 fn sections() -> String {
     let mut page = String::new();

@@ -17,14 +17,14 @@ fn with_evidence(mut failure: Failure, facts: &FactsAfterFailure) -> Failure {
 }
 
 #[test]
-fn the_cgroup_says_whether_a_kill_was_for_memory() {
+fn the_cgroup_shows_whether_a_kill_was_for_memory() {
     let killed = |oom_kills| {
         let facts =
             FactsAfterFailure { oom_kills, memory_limit: Some(8 << 30), ..FactsAfterFailure::default() };
         with_evidence(failed(vec![rank(0, Signal(libc::SIGKILL), 9)]), &facts)
     };
     assert_eq!(cause(&killed(Some(1))), "host-oom");
-    assert!(report(&killed(Some(1))).contains("1 OOM kill in our cgroup, whose limit is 8192 MiB"));
+    assert!(report(&killed(Some(1))).contains("1 OOM kill in the job's cgroup, whose limit is 8192 MiB"));
     assert!(report(&killed(Some(0))).contains("counts no OOM kill"));
     assert!(report(&killed(None)).contains("most often"));
 }
@@ -57,7 +57,7 @@ fn after_a_crashed_kernel(visible: Driver, xids: &[(u32, &str)]) -> Failure {
 }
 
 #[test]
-fn only_a_hardware_xid_of_our_gpus_blames_the_node() {
+fn only_a_hardware_xid_of_the_jobs_gpus_blames_the_node() {
     let ready = || Driver::Ready {
         devices: vec![Device { pci_address: Some(OWN_ADDRESS.into()), ..Device::default() }],
     };

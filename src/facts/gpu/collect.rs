@@ -1,5 +1,5 @@
-//! Asks CUDA and NVML side by side, each in a process of its own so that neither can take the
-//! other's answer down with it.
+//! Queries CUDA and NVML in parallel. Each has its own process, so that a crash or a hang in one does not
+//! lose the other's result.
 
 use std::time::{Duration, Instant};
 
@@ -11,16 +11,17 @@ use super::system_files::SystemFiles;
 use crate::model::mask;
 use crate::request::Request;
 
-/// How much longer than CUDA we wait for NVML. A healthy one has finished first.
+/// How long to wait for NVML after CUDA has answered. A healthy NVML finishes before CUDA.
 const NVML_EXTRA_WAIT: Duration = Duration::from_secs(5);
 
-/// The probe, kept alive because a driver that is already open starts several times faster for
-/// the workers. It holds no context. Dropping this ends it, and never blocks.
+/// The probe after it has answered. It is kept running because the workers initialise CUDA several times
+/// faster while the driver is open. It holds no context. Dropping this value ends the probe, and never
+/// blocks.
 #[derive(Debug, Default)]
 pub struct IdleProbe(Option<Probe>);
 
 impl IdleProbe {
-    /// From now on the probe stays only for a fixed while.
+    /// Makes the probe exit after a fixed time.
     pub fn workers_started(&mut self) {
         if let Some(probe) = &mut self.0 {
             probe.start_idle_timeout();
@@ -75,7 +76,7 @@ fn mask_of(request: &Request) -> Option<&str> {
     request.shape.mask.as_ref().map(|mask| mask.value.as_str())
 }
 
-/// What makes a probe see the GPUs that the workers would.
+/// The variables that make a probe see the same GPUs as the workers.
 pub(super) fn worker_variables(request: &Request) -> VariableChanges {
     vec![(mask::VARIABLE, mask_of(request).map(Into::into))]
 }
@@ -85,7 +86,7 @@ fn has_bad_order(request: &Request) -> bool {
     order.is_some_and(|order| !ORDERS.contains(&order.as_str()))
 }
 
-/// Whether the job's own settings may be why the driver showed no more than this.
+/// Whether the job's own settings may have hidden GPUs from `visible`.
 fn may_hide_gpus(request: &Request, visible: &Driver) -> bool {
     match (visible, mask_of(request)) {
         (Driver::Failed { code: NO_DEVICE | INVALID_DEVICE }, mask) => {

@@ -1,8 +1,8 @@
 //! All use of cudarc, and so of the CUDA driver. It runs only in a probe process.
 //!
-//! cudarc panics at a missing symbol, which the probe reports as a crash. Its `CUresult` is a
-//! closed enum, so a result is turned into a number at once, and the calls that can meet a code
-//! from a driver newer than cudarc (`cuInit`, and the wording of errors) are declared with plain integers.
+//! cudarc panics if a symbol is missing, which the probe reports as a crash. Its `CUresult` is a closed enum,
+//! so a result is converted to a number at once. Two calls can involve a code from a driver that is newer
+//! than cudarc (`cuInit` and `cuGetErrorString`), so they are declared with plain integers.
 
 use std::ffi::{CStr, OsStr, c_char, c_void};
 use std::os::unix::ffi::OsStrExt;
@@ -16,9 +16,9 @@ use uuid::Uuid;
 
 use super::inventory::Device;
 
-/// The name that the CUDA runtime, and so each worker, asks the loader for.
+/// The library name that the CUDA runtime, and therefore each worker, loads.
 const DRIVER: &str = "libcuda.so.1";
-/// The name that cudarc tries first, which a toolkit's stub has too.
+/// The name that cudarc tries first. A toolkit's stub library has this name too.
 pub const FIRST_TRIED_NAME: &str = "libcuda.so";
 
 type Init = unsafe extern "C" fn(u32) -> u32;
@@ -38,13 +38,14 @@ fn check(result: sys::CUresult) -> Result<(), Error> {
 }
 
 pub enum LoadFailure {
-    /// With the loader's complaint, unless there is simply no such file.
+    /// Holds the loader's error, unless the file does not exist.
     Unloadable(Option<String>),
-    /// cudarc found another library than the workers would, which is this one.
+    /// cudarc loaded a different library from the one that the workers will load. This is the path of the
+    /// workers' library.
     Shadowed(PathBuf),
 }
 
-/// Proof that cudarc has loaded the library that the workers will load.
+/// A value of this type exists only if cudarc has loaded the library that the workers will load.
 pub struct Cuda {
     pub path: Option<PathBuf>,
     init: Init,
@@ -67,7 +68,7 @@ impl Cuda {
         }
     }
 
-    /// The newest CUDA that the driver supports. It answers even where `cuInit` fails.
+    /// The newest CUDA that the driver supports. The call works even if `cuInit` fails.
     pub fn version(&self) -> Option<(u32, u32)> {
         let mut version = 0;
         // SAFETY: it writes one integer.
@@ -76,7 +77,7 @@ impl Cuda {
         Some((version / 1000, version % 1000 / 10))
     }
 
-    /// Runs `cuInit` and lists the GPUs. It makes no context.
+    /// Runs `cuInit` and lists the GPUs. It creates no context.
     pub fn gpus(&self) -> Result<Vec<Gpu>, Error> {
         // SAFETY: `cuInit` takes only its flags, which must be 0.
         match unsafe { (self.init)(0) } {
@@ -87,7 +88,7 @@ impl Cuda {
         }
     }
 
-    /// "error 2, out of memory"
+    /// The error as text, such as "error 2, out of memory".
     pub fn describe(&self, Error(code): Error) -> String {
         let mut words: *const c_char = ptr::null();
         // SAFETY: this is its signature. It leaves null or a static C string in `words`.
@@ -103,12 +104,12 @@ impl Cuda {
     }
 }
 
-/// A function of the library that cudarc chose, where it has one.
+/// A function of the library that cudarc chose, if the library has that function.
 ///
 /// # Safety
 /// `F` must be the function's type.
 unsafe fn symbol<F: Copy>(name: &str) -> Option<F> {
-    // SAFETY: the caller vouches for the type, and cudarc never unloads its library.
+    // SAFETY: the caller guarantees the type, and cudarc never unloads its library.
     unsafe { sys::culib().get::<F>(name) }.ok().map(|function| *function)
 }
 
@@ -138,7 +139,7 @@ impl Gpu {
         Ok(Device {
             uuid: format!("{kind}-{}", self.uuid()?),
             name,
-            // SAFETY: the handle is the driver's own.
+            // SAFETY: the handle came from the driver.
             memory_bytes: unsafe { result::device::total_mem(self.0) }? as u64,
             compute_capability: (
                 self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
@@ -148,7 +149,7 @@ impl Gpu {
         })
     }
 
-    /// Only the newer call, from R470 on, tells MIG instances apart.
+    /// Only the newer call, from R470 on, distinguishes MIG instances.
     fn uuid(self) -> Result<Uuid, Error> {
         type GetUuid = unsafe extern "C" fn(*mut [u8; 16], sys::CUdevice) -> u32;
         const NOT_SUPPORTED: u32 = 801;
@@ -169,7 +170,7 @@ impl Gpu {
     }
 
     fn attribute(self, attribute: Attribute) -> Result<u32, Error> {
-        // SAFETY: the handle is the driver's own.
+        // SAFETY: the handle came from the driver.
         Ok(unsafe { result::device::get_attribute(self.0, attribute) }?.cast_unsigned())
     }
 
@@ -181,7 +182,7 @@ impl Gpu {
     }
 }
 
-/// A GPU's primary context with one buffer of words in it.
+/// A GPU's primary context with one buffer of 32-bit words.
 pub struct Workspace {
     gpu: Gpu,
     context: sys::CUcontext,
@@ -194,7 +195,7 @@ unsafe impl Send for Workspace {}
 
 impl Workspace {
     pub fn new(gpu: Gpu, words: usize) -> Result<Self, Error> {
-        // SAFETY: the handle is the driver's own.
+        // SAFETY: the handle came from the driver.
         unsafe {
             let context = result::primary_ctx::retain(gpu.0)?;
             result::ctx::set_current(context)?;
@@ -226,14 +227,15 @@ impl Workspace {
     /// Compiles `ptx` and runs its `entry` with one thread for each word, in whole blocks.
     ///
     /// # Safety
-    /// The kernel must take the buffer's address alone, and each thread touch only its own word.
+    /// The kernel must take only the buffer's address, and each thread must access only its own word.
     pub unsafe fn run(&self, ptx: &CStr, entry: &CStr) -> Result<(), Error> {
         const BLOCK: u32 = 256;
         self.enter()?;
         let grid = (self.words as u32 / BLOCK, 1, 1);
         let mut buffer = self.buffer;
         let mut parameters = [(&raw mut buffer).cast()];
-        // SAFETY: the text ends in a NUL, the module lives as long as the context, and the caller vouches for the kernel.
+        // SAFETY: the text ends in a NUL, the module lives as long as the context, and the caller guarantees
+        // that the kernel is safe.
         unsafe {
             let module = result::module::load_data(ptx.as_ptr().cast())?;
             let kernel = result::module::get_function(module, entry.to_owned())?;
@@ -242,7 +244,7 @@ impl Workspace {
         Ok(result::ctx::synchronize()?)
     }
 
-    /// Copies our buffer to `peer`'s with peer access on, so that it does not pass through the host.
+    /// Copies this buffer to `peer`'s buffer with peer access on, so that the data does not pass through the host.
     pub fn send_to(&self, peer: &Self) -> Result<(), Error> {
         self.enter()?;
         let bytes = self.words.min(peer.words) * size_of::<u32>();
@@ -257,10 +259,10 @@ impl Workspace {
     }
 }
 
-/// Left to the probe's exit, the memory could still be taken when the next launch looks.
+/// If the memory were freed only at the probe's exit, the next launch could still find it in use.
 impl Drop for Workspace {
     fn drop(&mut self) {
-        // SAFETY: this is the one release of what `new` retained, and it frees the buffer too.
+        // SAFETY: this is the only release of what `new` retained, and it frees the buffer too.
         let _ = unsafe { result::primary_ctx::release(self.gpu.0) };
     }
 }

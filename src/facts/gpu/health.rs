@@ -1,4 +1,4 @@
-//! What NVML has to say. `None` always means that it could not tell.
+//! What NVML reports. `None` always means that the value could not be read.
 
 use serde::{Deserialize, Serialize};
 
@@ -17,9 +17,9 @@ pub enum NvmlState {
     Missing,
     /// The library and the kernel module come from different drivers.
     Mismatch,
-    /// NVML does not start for this reason, and so cannot say which GPU it is.
+    /// NVML does not start because a GPU is lost, so it cannot report which GPU that is.
     GpuLost,
-    /// Likewise.
+    /// NVML does not start because a GPU needs a reset, so it cannot report which GPU that is.
     ResetRequired,
     Failed {
         why: String,
@@ -49,7 +49,7 @@ impl NvmlState {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Health {
-    /// As `nvidia-smi` counts.
+    /// The index that `nvidia-smi` shows.
     pub index: u32,
     pub uuid: Option<String>,
     pub name: Option<String>,
@@ -66,7 +66,7 @@ pub struct Health {
     pub pcie_lanes: Option<u32>,
     pub pcie_max_lanes: Option<u32>,
     pub usage: Usage,
-    /// The instances, where MIG mode is on.
+    /// The instances, if MIG mode is on.
     pub mig: Option<Vec<Instance>>,
 }
 
@@ -76,7 +76,7 @@ impl Health {
         self.uuid.as_ref().is_some_and(|own| same_uuid(own, uuid)) || self.instance(uuid).is_some()
     }
 
-    /// Who uses the device `uuid`. Other instances of a partitioned GPU do not compete with it.
+    /// The usage of the device `uuid`. Other instances of a partitioned GPU do not compete with it.
     pub fn usage_of(&self, uuid: &str) -> Option<&Usage> {
         match self.mig {
             Some(_) => self.instance(uuid).map(|instance| &instance.usage),
@@ -84,7 +84,7 @@ impl Health {
         }
     }
 
-    /// Every GPU has a compute mode, so without one the queries themselves were refused.
+    /// Every GPU has a compute mode, so a missing mode means that the queries failed.
     pub(super) fn was_read(&self) -> bool {
         self.compute_mode.is_some() || self.lost || self.recovery.is_some()
     }
@@ -99,7 +99,7 @@ fn same_uuid(one: &str, other: &str) -> bool {
     one.get(4..) == other.get(4..)
 }
 
-/// What the driver asks to be done before the GPU is used again.
+/// The action that the driver requires before the GPU is used again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Recovery {
@@ -126,7 +126,7 @@ pub struct MemoryHealth {
     pub sram_threshold_exceeded: Option<bool>,
 }
 
-/// The GPU's registration with the NVSwitch fabric, where there is one.
+/// The GPU's registration with the NVSwitch fabric, if the machine has one.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Fabric {
@@ -144,7 +144,7 @@ pub enum ComputeMode {
     Prohibited,
 }
 
-/// The hardware's emergency brakes. An idle clock or a power cap is not among them.
+/// The slowdowns with which the hardware protects itself. An idle clock and a power cap are not included.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Slowdown {
@@ -158,7 +158,7 @@ pub struct Usage {
     pub used_bytes: Option<u64>,
     /// Compute processes. From inside a container, those outside it may be left out.
     pub processes: Option<Vec<GpuProcess>>,
-    /// It drives a screen or has graphics clients, which take memory too.
+    /// The GPU has a display or graphics clients, which also use memory.
     pub draws: bool,
 }
 
@@ -167,7 +167,7 @@ pub use GpuProcess as Occupant; // OLD NAME
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct GpuProcess {
     pub pid: u32,
-    /// Absent where `pid` cannot be shown to mean the same process in our own PID namespace.
+    /// Absent if `pid` may refer to a different process in the launcher's PID namespace.
     pub name: Option<String>,
     pub bytes: Option<u64>,
 }

@@ -5,56 +5,58 @@ use serde::{Deserialize, Serialize};
 use super::health::{Health, Nvml};
 use super::system_files::SystemFiles;
 
-/// `cuInit`'s answer where there is no GPU, or the mask hides them all.
+/// The result of `cuInit` if there is no GPU, or if the mask hides all GPUs.
 pub const NO_DEVICE: u32 = 100;
-/// `cuInit`'s answer to a repeat in the mask and to a `CUDA_DEVICE_ORDER` that it does not know.
+/// The result of `cuInit` if the mask repeats an entry, or if `CUDA_DEVICE_ORDER` has an unknown value.
 pub const INVALID_DEVICE: u32 = 101;
 
 pub const ORDER_VARIABLE: &str = "CUDA_DEVICE_ORDER";
-/// The only values of it that the driver takes.
+/// The only values of that variable that the driver accepts.
 pub const ORDERS: [&str; 2] = ["PCI_BUS_ID", "FASTEST_FIRST"];
 
 #[derive(Clone, Debug, Default)]
 pub struct Gpus {
-    /// What the driver says under the job's mask, which is what the workers would see.
+    /// What the driver reports under the job's mask, which is what the workers would see.
     pub visible: Driver,
-    /// What it says with no mask and no bad `CUDA_DEVICE_ORDER`. Asked only where one of the two
-    /// may have hidden a GPU.
+    /// What the driver reports without the mask and without an invalid `CUDA_DEVICE_ORDER`. It is queried
+    /// only if one of the two may have hidden a GPU.
     pub unmasked: Option<Driver>,
-    /// An NVIDIA device or kernel module is there, whether or not the driver works.
+    /// An NVIDIA device or kernel module is present, whether or not the driver works.
     pub hardware_suggested: bool,
     pub signs: SystemFiles,
     pub versions: Versions,
     /// The file that `libcuda.so.1` resolves to.
     pub library: Option<String>,
-    /// The loader's complaint, where there is a `libcuda.so.1` that cannot be loaded.
+    /// The loader's error, if there is a `libcuda.so.1` that cannot be loaded.
     pub load_error: Option<String>,
     pub nvml: Nvml,
 }
 
 impl Gpus {
-    /// The driver's answer with the job's own settings out of the way, as far as it was asked.
+    /// The driver's result without the job's own settings, if that was queried. Otherwise its result with
+    /// them.
     pub fn of_node(&self) -> &Driver {
         self.unmasked.as_ref().unwrap_or(&self.visible)
     }
 
-    /// What NVML says of this GPU, or of the GPU that this MIG instance is part of.
+    /// What NVML reports for this GPU, or for the GPU that this MIG instance is part of.
     pub fn health_of(&self, device: &Device) -> Option<&Health> {
         self.nvml.gpus.iter().find(|health| health.covers(&device.uuid))
     }
 
-    /// The GPUs that NVML knows and CUDA was not seen to list.
+    /// The GPUs that NVML lists and that no CUDA query listed.
     pub fn unlisted(&self) -> impl Iterator<Item = &Health> {
         let listed = || self.visible.devices().iter().chain(self.of_node().devices());
         self.nvml.gpus.iter().filter(move |card| !listed().any(|device| card.covers(&device.uuid)))
     }
 
-    /// How many GPUs have dropped out of CUDA's list. So many too few are the node's fault, not the job's.
+    /// How many GPUs CUDA no longer lists because they are lost. A shortage of up to this many GPUs is the
+    /// node's fault, not the job's.
     pub fn lost(&self) -> u32 {
         self.unlisted().map(|card| u32::from(card.lost)).sum()
     }
 
-    /// Why the health of some visible GPU could not be read, if so.
+    /// Why the health of some visible GPU could not be read. `None` if all could be read.
     pub fn why_health_is_unknown(&self) -> Option<&'static str> {
         let is_known = |device| self.health_of(device).is_some_and(Health::was_read);
         match &self.visible {
@@ -68,7 +70,7 @@ impl Gpus {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum Driver {
-    /// The job needs no GPU here, so nobody looked.
+    /// The job needs no GPU here, so the driver was not queried.
     #[default]
     NotAsked,
     /// There is no `libcuda.so.1` to load.
@@ -99,7 +101,7 @@ impl Driver {
         }
     }
 
-    /// How many GPUs it shows, where that is known.
+    /// How many GPUs it shows, if that is known.
     pub fn count(&self) -> Option<u32> {
         match self {
             Self::Ready { devices } => u32::try_from(devices.len()).ok(),

@@ -33,8 +33,8 @@ impl Library {
         self.0.sys_driver_version().ok()
     }
 
-    /// Reads the GPUs side by side and hands each over as it is done, so one that hangs costs
-    /// only its own readings.
+    /// Reads the GPUs in parallel and reports each when it is done. If one GPU hangs, only its own readings
+    /// are missing.
     pub fn read_health(&self, report: impl Fn(Health) + Sync) -> Result<(), NvmlState> {
         let count = self.0.device_count().map_err(not_started)?;
         thread::scope(|scope| {
@@ -59,7 +59,7 @@ fn not_started(error: NvmlError) -> NvmlState {
 
 fn health(nvml: &Nvml, index: u32) -> Health {
     let mut health = Health { index, ..Health::default() };
-    // "Unable to determine the device handle: Unknown Error" is how many drivers word a lost GPU.
+    // "Unable to determine the device handle: Unknown Error" is how many drivers report a lost GPU.
     let device = nvml
         .device_by_index(index)
         .map_err(|error| if matches!(error, NvmlError::Unknown) { NvmlError::GpuLost } else { error });
@@ -71,7 +71,7 @@ fn health(nvml: &Nvml, index: u32) -> Health {
     health
 }
 
-/// A reading that is unsupported or not permitted is unknown. Only two errors condemn the GPU.
+/// A reading that is unsupported or not permitted is unknown. Only two errors mean a faulty GPU.
 fn known<T>(reading: Result<T, NvmlError>) -> Result<Option<T>, NvmlError> {
     match reading {
         Err(error @ (NvmlError::GpuLost | NvmlError::ResetRequired)) => Err(error),
@@ -164,7 +164,7 @@ unsafe fn raw<T, E>(
     prepare: impl FnOnce(&mut T),
 ) -> Result<Option<T>, NvmlError> {
     let Ok(query) = query else { return Ok(None) };
-    // SAFETY: the caller vouches for the zeros.
+    // SAFETY: the caller guarantees that all zeros is a valid `T`.
     let mut answer = unsafe { mem::zeroed() };
     prepare(&mut answer);
     // SAFETY: the handle lives as long as `device`, and the query writes one `T`.
@@ -188,7 +188,7 @@ fn fabric(device: &Device<'_>) -> Result<Option<Fabric>, NvmlError> {
         (sys::NVML_GPU_FABRIC_STATE_NOT_STARTED, _) => Some(Fabric::NotStarted),
         (sys::NVML_GPU_FABRIC_STATE_IN_PROGRESS, _) => Some(Fabric::InProgress),
         (sys::NVML_GPU_FABRIC_STATE_COMPLETED, sys::nvmlReturn_enum_NVML_SUCCESS) => Some(Fabric::Ready),
-        // A GPU that was passed to a virtual machine without its switch completes like this.
+        // A GPU that was passed to a virtual machine without its switch reports this state.
         (sys::NVML_GPU_FABRIC_STATE_COMPLETED, sys::nvmlReturn_enum_NVML_ERROR_NOT_SUPPORTED) => None,
         (sys::NVML_GPU_FABRIC_STATE_COMPLETED, status) => Some(Fabric::Failed { status }),
         _ => None,
@@ -231,7 +231,7 @@ fn usage(device: &Device<'_>) -> Result<Usage, NvmlError> {
     Ok(Usage { used_bytes: used_bytes(device)?, processes: listed, draws })
 }
 
-/// The older query counts the driver's own reserve as used on the drivers that have the newer one.
+/// On drivers that have the newer query, the older query counts the driver's reserved memory as used.
 fn used_bytes(device: &Device<'_>) -> Result<Option<u64>, NvmlError> {
     let library = device.nvml().lib();
     if library.nvmlDeviceGetMemoryInfo_v2.is_ok() {
@@ -241,7 +241,7 @@ fn used_bytes(device: &Device<'_>) -> Result<Option<u64>, NvmlError> {
     Ok(unsafe { raw(device, &library.nvmlDeviceGetMemoryInfo, |_| {}) }?.map(|memory| memory.used))
 }
 
-/// In a container NVML may give the host's pids, which mean other processes here or none.
+/// In a container NVML may give the host's pids, which here refer to other processes or to none.
 fn process_name(pid: u32) -> Option<String> {
     let on_host = fs::read_link("/proc/self/ns/pid").is_ok_and(|link| link == Path::new(HOST_PID_NAMESPACE));
     let uses_cuda = || {

@@ -1,7 +1,7 @@
-//! The probe process: the only one of ours that loads the driver or NVML.
+//! The probe process: the only gpulaunch process that loads the driver or NVML.
 //!
-//! Its standard input is a socket to the launcher. It answers there, one line of JSON a message,
-//! and ends as soon as the other end closes, whatever the driver is doing on its other thread.
+//! Its standard input is a socket to the launcher. It sends each message there as one line of JSON. It exits
+//! as soon as the launcher closes the socket, even if a driver call blocks its other thread.
 
 use std::ffi::OsString;
 use std::io::{Read, Write};
@@ -52,17 +52,17 @@ pub fn probe_main(arguments: &[OsString]) -> u8 {
     unsafe { libc::_exit(exit::SUCCESS.into()) }
 }
 
-/// A probe that cannot be killed must not keep a pipe of the launcher's open, nor a crash leave a core file.
+/// Closes inherited pipes, which a probe that cannot be killed would keep open, and turns off core files.
 fn isolate() {
     // SAFETY: no other thread runs yet, and nothing here owns a descriptor above 2.
     unsafe { descriptors::close_inherited() };
-    // A scheduler may send its warnings to every process of the job.
+    // A scheduler may send its warning signals to every process of the job.
     let _ = [Signal::SIGUSR1, Signal::SIGUSR2].into_iter().collect::<SigSet>().thread_block();
     let _ = setrlimit(Resource::RLIMIT_CORE, 0, 0);
     let _ = prctl::set_name(c"gpulaunch-probe");
 }
 
-/// Returns when the launcher has gone, or a fixed while after it has sent a byte.
+/// Returns when the launcher has closed the socket, or [`IDLE_TIMEOUT`] after the launcher has sent a byte.
 fn wait_for_release(mut launcher: &UnixStream) {
     while launcher.read_exact(&mut [0]).is_ok() && launcher.set_read_timeout(Some(IDLE_TIMEOUT)).is_ok() {}
 }
@@ -75,7 +75,7 @@ fn send(message: &ProbeMessage) {
     let _ = nix::unistd::dup(io::stdin()).map(|socket| UnixStream::from(socket).write_all(&line));
 }
 
-/// Reports on the library and the GPUs, then goes on to `more` if there are any.
+/// Reports on the library and the GPUs, then calls `more` if the GPUs could be listed.
 fn with_cuda(more: impl FnOnce(&Cuda, &[Gpu])) {
     let cuda = match Cuda::load() {
         Ok(cuda) => cuda,

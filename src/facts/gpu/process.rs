@@ -1,5 +1,5 @@
-//! The launcher's end of a probe process. A sick driver can make one unkillable, so only a
-//! detached thread ever waits for its exit.
+//! The launcher's handle to a probe process. A faulty driver can make a probe impossible to kill, so only a
+//! detached thread waits for its exit.
 
 use std::ffi::{OsStr, OsString};
 use std::io::{self, BufRead, BufReader, ErrorKind, Write};
@@ -26,7 +26,7 @@ pub type VariableChanges = Vec<(&'static str, Option<OsString>)>;
 
 const LIBRARY_PATH: &str = "LD_LIBRARY_PATH";
 
-/// Why a probe has no more to say.
+/// Why a probe stopped sending messages.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum ProbeFailure {
     Crashed(String),
@@ -35,7 +35,7 @@ pub enum ProbeFailure {
 
 impl ProbeFailure {
     pub fn unexpected_message() -> Self {
-        Self::Crashed("answered out of turn".to_owned())
+        Self::Crashed("sent an unexpected message".to_owned())
     }
 }
 
@@ -64,7 +64,7 @@ pub struct Probe {
 }
 
 impl Probe {
-    /// It gets its own process group, so that a Ctrl-C cannot pass for a crash of the driver.
+    /// The probe gets its own process group, so that a Ctrl-C is not mistaken for a crash of the driver.
     pub fn start(task: ProbeTask, changes: &VariableChanges) -> Result<Self, ProbeFailure> {
         let (launcher_end, probe_end) = UnixStream::pair()?;
         let mut command = Command::new("/proc/self/exe");
@@ -82,8 +82,8 @@ impl Probe {
         Ok(Self { pid, exit, socket: BufReader::new(launcher_end), started })
     }
 
-    /// Starts a probe that uses CUDA, and returns it with its first message. Where cudarc would
-    /// pick a toolkit's stub, it is started again with the real driver under the stub's name.
+    /// Starts a probe that uses CUDA, and returns it with its first message. If cudarc loads a toolkit's
+    /// stub, the probe is started again with a link to the real driver under the stub's name.
     pub fn start_on_driver(
         task: ProbeTask,
         changes: &VariableChanges,
@@ -105,14 +105,14 @@ impl Probe {
         first_message(&[changes.clone(), vec![(LIBRARY_PATH, Some(search_path))]].concat())
     }
 
-    /// The next message. One that has already arrived is returned even after the deadline.
+    /// The next message. A message that has already arrived is returned even after the deadline.
     pub fn next(&mut self, deadline: Instant) -> Result<ProbeMessage, ProbeFailure> {
         let mut line = Vec::new();
         let wait = deadline.saturating_duration_since(Instant::now()).max(Duration::from_millis(1));
         self.socket.get_ref().set_read_timeout(Some(wait))?;
         match self.socket.read_until(b'\n', &mut line) {
             Err(error) if error.kind() == ErrorKind::WouldBlock => {
-                // Its end of the socket is open, so the pid is still its own.
+                // The probe's end of the socket is open, so the pid still belongs to the probe.
                 let _ = kill(self.pid, Signal::SIGKILL);
                 return Err(ProbeFailure::TimedOut);
             }
@@ -127,12 +127,12 @@ impl Probe {
         }
     }
 
-    /// Starts the probe's last fixed while.
+    /// Tells the probe to exit after its idle timeout.
     pub fn start_idle_timeout(&mut self) {
         let _ = self.socket.get_ref().write_all(&[0]);
     }
 
-    /// The socket closes a little before the exit status is there.
+    /// Waits briefly, because the socket closes a little before the exit status is available.
     fn describe_exit(&self) -> String {
         let status = self.exit.recv_timeout(Duration::from_secs(1)).ok().and_then(Result::ok);
         match status.map(|status| (status.signal().map(Signal::try_from), status.code())) {
@@ -143,7 +143,7 @@ impl Probe {
     }
 }
 
-/// A private folder in which cudarc's first choice is `driver`.
+/// A private folder with a link to `driver`, under the name that cudarc tries first.
 fn folder_with_link(driver: &Path) -> io::Result<TempDir> {
     let inside = |parent: &Path| {
         let folder = tempfile::Builder::new().prefix("gpulaunch-").tempdir_in(parent)?;
@@ -154,7 +154,8 @@ fn folder_with_link(driver: &Path) -> io::Result<TempDir> {
     inside(&env::temp_dir()).or_else(|_: io::Error| inside(Path::new("/dev/shm")))
 }
 
-/// `timeout` from now. A user may give one that the clock cannot hold.
+/// The time `timeout` from now. It is capped, because a user may give a timeout that would overflow the
+/// clock.
 pub fn deadline_in(timeout: Duration) -> Instant {
     const YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
     Instant::now() + timeout.min(YEAR)

@@ -50,7 +50,7 @@ pub enum ProbeMessage {
     Panicked(String),
 }
 
-/// GPUs are counted as the workers count them, under the mask.
+/// GPUs have the numbers that the workers see, under the mask.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum GpuTest {
     Compute { gpu: usize },

@@ -14,7 +14,7 @@ const KERNEL: &CStr = match CStr::from_bytes_with_nul(concat!(include_str!("scra
     Err(_) => panic!("scramble.ptx holds a NUL"),
 };
 
-/// The probe's side: the GPUs in parallel, then one pair at a time among those that passed.
+/// Tests all GPUs in parallel. Then tests the pairs of GPUs that passed, one pair at a time.
 pub(super) fn run(cuda: &Cuda, gpus: &[Gpu], report: &(dyn Fn(TestEvent) + Sync)) {
     let runner = TestRunner { cuda, report };
     let passed: Vec<_> = thread::scope(|scope| {
@@ -29,7 +29,7 @@ pub(super) fn run(cuda: &Cuda, gpus: &[Gpu], report: &(dyn Fn(TestEvent) + Sync)
     for (from, sender, source) in &passed {
         for (to, receiver, target) in &passed {
             if from != to && sender.can_access(*receiver).unwrap_or(false) {
-                // No two trials share a pattern, so what an earlier one left cannot pass for this one's.
+                // Each test has its own pattern, so data left by an earlier test cannot make this test pass.
                 let seed = (from + 1) * gpus.len() + to;
                 runner.run_test(GpuTest::PeerCopy { from: *from, to: *to }, || {
                     runner.peer_copy(source, target, seed)
@@ -64,7 +64,7 @@ impl TestRunner<'_> {
             .zip(0..)
             .map(|(word, index)| word.wrapping_mul(1_664_525).wrapping_add(index))
             .collect();
-        // SAFETY: `scramble` takes the buffer alone, and each thread touches its own word.
+        // SAFETY: `scramble` takes only the buffer, and each thread accesses only its own word.
         self.verify(TestStep::Kernel, unsafe { workspace.run(KERNEL, c"scramble") }, &workspace, &scrambled)?;
         Ok(workspace)
     }
@@ -79,7 +79,7 @@ impl TestRunner<'_> {
         )
     }
 
-    /// Whether a step was `done` and left `expected` in the workspace.
+    /// Checks that a step succeeded (`done`) and left `expected` in the workspace.
     fn verify(
         self,
         step: TestStep,
@@ -100,7 +100,7 @@ impl TestRunner<'_> {
     }
 }
 
-/// Words that use all their bits, and differ in every place from those of another seed.
+/// Words that use all 32 bits, and differ at every position from the words of another seed.
 fn pattern(seed: usize) -> Vec<u32> {
     (seed as u32..).take(WORDS).map(|count| count.wrapping_mul(0x9e37_79b9)).collect()
 }

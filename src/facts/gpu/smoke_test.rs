@@ -1,4 +1,5 @@
-//! Makes every visible GPU copy and compute, and each pair of peers exchange data, in a probe process.
+//! The launcher's side of the smoke test. A probe copies data and runs a kernel on every visible GPU, and
+//! copies data between each pair of GPUs with peer access.
 
 use super::collect::worker_variables;
 use super::inventory::Device;
@@ -13,12 +14,13 @@ pub struct TestResults {
     pub devices: Vec<Device>,
     pub passed: Vec<GpuTest>,
     pub failed: Vec<(GpuTest, TestFailure)>,
-    /// Those under way when the probe crashed or ran out of time.
+    /// The tests that were running when the probe crashed or timed out.
     pub unfinished: Vec<GpuTest>,
     pub probe_failure: Option<ProbeFailure>,
 }
 
-/// Runs the trials, and calls `began` for each. The probe's timeout holds for every step anew.
+/// Runs the tests, and calls `on_start` when each begins. The probe's timeout applies to each step
+/// separately.
 pub fn run(request: &Request, on_start: impl FnMut(GpuTest, &[Device])) -> TestResults {
     let mut results = TestResults::default();
     results.probe_failure = receive_results(request, &mut results, on_start).err();

@@ -1,4 +1,4 @@
-//! What the file system says about GPUs. It tells apart the reasons why a driver shows none.
+//! What the file system shows about GPUs. It distinguishes the reasons why a driver lists no GPU.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -20,7 +20,7 @@ pub struct SystemFiles {
     /// `/dev/nvidia-uvm`
     pub uvm_device: bool,
     pub in_container: bool,
-    /// An MPS daemon's control pipe is there.
+    /// An MPS daemon's control pipe exists.
     pub mps: bool,
 }
 

@@ -8,7 +8,7 @@ use std::time::{Duration, SystemTime};
 use nix::time::ClockId;
 use serde::{Deserialize, Serialize};
 
-/// Those that mean that the GPU or its driver failed, whatever the job did.
+/// The Xids that mean that the GPU or its driver failed, whatever the job did.
 const HARDWARE: &[(&[u32], &str)] = &[
     (&[48, 95, 140], "an uncorrectable memory error"),
     (&[64], "a bad memory row that could not be remapped"),
@@ -22,18 +22,19 @@ const HARDWARE: &[(&[u32], &str)] = &[
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Xid {
     pub number: u32,
-    /// As [`super::Device::pci_address`] has it. The log covers every GPU of the host, not only ours.
+    /// In the format of [`super::Device::pci_address`]. The log covers every GPU of the host, not only those
+    /// of the job.
     pub pci_address: String,
 }
 
 impl Xid {
-    /// What went wrong, if this Xid puts the blame on the hardware.
+    /// What went wrong, if this Xid indicates a hardware fault.
     pub fn hardware_fault(&self) -> Option<&'static str> {
         HARDWARE.iter().find(|(numbers, _)| numbers.contains(&self.number)).map(|(_, fault)| *fault)
     }
 }
 
-/// The Xids logged from `start` on, oldest first. `None` where we may not read the log.
+/// The Xids logged from `start` on, oldest first. `None` without permission to read the log.
 pub fn xids_since(start: SystemTime) -> Option<Vec<Xid>> {
     let mut log = OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK).open("/dev/kmsg").ok()?;
     let uptime = ClockId::CLOCK_MONOTONIC.now().ok()?;
@@ -42,7 +43,7 @@ pub fn xids_since(start: SystemTime) -> Option<Vec<Xid>> {
     loop {
         match log.read(&mut record) {
             Ok(length @ 1..) => xids.extend(parse(&String::from_utf8_lossy(&record[..length]), since_boot)),
-            // The kernel overwrote the next record, and goes on with the oldest that is left.
+            // The kernel overwrote the next record. Reading continues with the oldest record that is left.
             Err(error) if error.kind() == ErrorKind::BrokenPipe => {}
             _ => return Some(xids),
         }
@@ -80,7 +81,7 @@ mod tests {
     }
 
     #[test]
-    fn a_bad_address_in_a_kernel_is_not_the_hardware() {
+    fn a_bad_address_in_a_kernel_is_not_a_hardware_fault() {
         let fault = |number| Xid { number, pci_address: String::new() }.hardware_fault();
         assert_eq!((fault(31), fault(79)), (None, Some("the GPU fell off the bus")));
     }

@@ -20,26 +20,26 @@ use self::topology::Topology;
 use crate::request::Request;
 use crate::sys::file_limit;
 
-/// `None` means that we could not look, or had no reason to.
+/// `None` means that the value could not be read, or was not needed.
 #[derive(Clone, Debug, Default)]
 pub struct Host {
     pub name: String,
-    /// The CPUs in our affinity mask.
+    /// The CPUs in the launcher's affinity mask.
     pub cpus: Vec<usize>,
     /// How many CPUs the whole machine has.
     pub online_cpus: usize,
-    /// How many cores our CPUs are threads of.
+    /// How many physical cores those CPUs belong to.
     pub physical_cores: usize,
-    /// How many CPUs' worth of time our cgroup may use, rounded down, where that is fewer.
+    /// The cgroup's CPU quota, rounded down to whole CPUs, if it is less than the number of `cpus`.
     pub cpu_quota: Option<usize>,
     pub shared_memory: Option<Space>,
-    /// The limits that the workers get: we have raised our own.
+    /// The limits that the workers get. The launcher has raised its own limit.
     pub open_files: Option<Limit>,
-    /// The limits on locked memory in bytes, where there is RDMA and they bind us.
+    /// The limits on locked memory in bytes, if the node has RDMA and the limits apply to this process.
     pub locked_memory: Option<Limit>,
-    /// Listed only where a variable selects among them.
+    /// Listed only if a variable selects among them.
     pub interfaces: Option<Vec<Interface>>,
-    /// Read only where workers are to be bound.
+    /// Read only if workers are to be bound to CPUs.
     pub topology: Option<Topology>,
 }
 
@@ -107,14 +107,14 @@ fn locked_memory() -> Option<Limit> {
     Limit::finite(getrlimit(Resource::RLIMIT_MEMLOCK).ok()?).filter(|_| !may_lock_any_memory())
 }
 
-/// InfiniBand, RoCE or EFA. A container sees the host's adapters in sysfs even where it was given
-/// none, so ask `/dev`.
+/// InfiniBand, RoCE or EFA. A container sees the host's adapters in sysfs even if it was given none, so this
+/// reads `/dev`.
 fn has_rdma() -> bool {
     let mut devices = fs::read_dir("/dev/infiniband").into_iter().flatten().flatten();
     devices.any(|device| device.file_name().as_encoded_bytes().starts_with(b"uverbs"))
 }
 
-/// `CAP_IPC_LOCK` lifts the limit, and is how Kubernetes pods are usually given RDMA.
+/// `CAP_IPC_LOCK` removes the limit, and is how Kubernetes pods are usually given RDMA.
 fn may_lock_any_memory() -> bool {
     const CAP_IPC_LOCK: u32 = 14;
     let status = fs::read_to_string("/proc/self/status").unwrap_or_default();

@@ -1,4 +1,4 @@
-//! Who listens on a TCP port.
+//! Finds the process that listens on a TCP port.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -7,13 +7,13 @@ use nix::unistd::{Uid, User};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PortOwner {
-    /// Their name, else their number.
+    /// The user's name, or the numeric id if there is no name.
     pub user: String,
-    /// Its id and name, unless it is another user's or in another container.
+    /// The process id and name, unless the process belongs to another user or is in another container.
     pub process: Option<(u32, String)>,
 }
 
-/// Walks every process's descriptors, so it is for a port already found taken.
+/// Reads the descriptors of every process, so call it only for a port that is known to be in use.
 pub fn port_holder(port: u16) -> Option<PortOwner> {
     const LISTEN: &str = "0A";
     let (uid, inode) = socket(port, LISTEN)?;
@@ -51,7 +51,7 @@ fn owner(inode: u64) -> Option<(u32, String)> {
         let pid = process.file_name().to_str()?.parse().ok()?;
         entries(&process.path().join("fd"))
             .find(|fd| fs::read_link(fd.path()).is_ok_and(|to| to == socket))?;
-        // Its name alone: a command line may hold a token.
+        // Only the name, because a command line may contain a secret token.
         Some((pid, fs::read_to_string(process.path().join("comm")).ok()?.trim_end().to_owned()))
     })
 }
@@ -71,7 +71,7 @@ mod tests {
     }
 
     #[test]
-    fn a_port_that_nobody_listens_on_has_no_holder() {
+    fn a_port_that_nobody_listens_on_has_no_owner() {
         let held = Held::any().unwrap();
         assert_eq!(port_holder(held.number()), None);
     }

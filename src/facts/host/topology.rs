@@ -1,15 +1,16 @@
-//! How our CPUs group into cores, caches and NUMA nodes, and which node each device hangs off.
+//! How the allowed CPUs are grouped into cores, caches and NUMA nodes, and which NUMA node each device is
+//! attached to.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
-/// Every list holds only CPUs that we were given, in rising order.
+/// Every list holds only CPUs that the launcher may use, in ascending order.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Topology {
     pub nodes: BTreeMap<u32, Vec<usize>>,
     pub sockets: Vec<Vec<usize>>,
-    /// Those that share their last-level cache.
+    /// The groups of CPUs that share a last-level cache.
     pub caches: Vec<Vec<usize>>,
     pub cores: Vec<Vec<usize>>,
     /// The NUMA node of each PCI device, by address.
@@ -21,7 +22,7 @@ impl Topology {
         let node = |(name, path): (String, PathBuf)| {
             Some((name.strip_prefix("node")?.parse().ok()?, cpu_list(&path.join("cpulist"), allowed)?))
         };
-        // A machine with a single node says -1.
+        // A machine with a single NUMA node reports -1.
         let device = |(address, path): (String, PathBuf)| {
             Some((address, number(&path.join("numa_node"))?.try_into().unwrap_or(0)))
         };
@@ -39,7 +40,8 @@ pub fn cores(sys: &Path, allowed: &[usize]) -> Vec<Vec<usize>> {
     groups(sys, allowed, |cpu| Some(cpu.join("topology/thread_siblings_list")))
 }
 
-/// Splits `allowed` by the list of companions that sysfs keeps for each CPU, reading one a group.
+/// Splits `allowed` into groups by the list of siblings that sysfs has for each CPU. It reads one list per
+/// group.
 fn groups(sys: &Path, allowed: &[usize], list_of: impl Fn(&Path) -> Option<PathBuf>) -> Vec<Vec<usize>> {
     let mut left: BTreeSet<_> = allowed.iter().copied().collect();
     let mut groups = Vec::new();
@@ -58,7 +60,7 @@ fn last_level_cache(cpu: &Path) -> Option<PathBuf> {
     caches.max().map(|(_, cache)| cache)
 }
 
-/// Those of `allowed` that a file such as `0-3,8` lists.
+/// The CPUs of `allowed` that are listed in a file, in a format such as `0-3,8`.
 fn cpu_list(path: &Path, allowed: &[usize]) -> Option<Vec<usize>> {
     let text = fs::read_to_string(path).ok()?;
     let range = |part: &str| {

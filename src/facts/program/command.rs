@@ -1,4 +1,4 @@
-//! From the target as it was typed to the file to execute and its leading words.
+//! Resolves the target that the user typed to the file to execute and the first words of its command line.
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -13,19 +13,19 @@ use crate::request::{Request, Target, TargetKind};
 /// What torchrun's `--run-path` does in each worker.
 const RUN_PATH: &str = "import runpy, sys; del sys.argv[0]; runpy.run_path(sys.argv[0], run_name='__main__')";
 const PYTHON_EXTENSIONS: &[&str] = &["py", "pyc", "pyz", "ipynb"];
-/// A source that names none of these may well run without torch.
+/// A source file that mentions none of these may run without torch.
 const TORCH_LIBRARIES: &[&str] = &["torch", "accelerate", "transformers", "deepspeed", "lightning"];
 
 #[derive(Clone, Debug, Default)]
 pub struct Program {
-    /// The file to execute, where one was found.
+    /// The file to execute, if one was found.
     pub executable: Option<PathBuf>,
     /// The command line up to and including the target, such as `python -u train.py`. The
     /// target's own arguments follow it.
     pub leading_words: Vec<OsString>,
     /// The interpreter, unless a wrapper hides it or the program is not Python.
     pub python: Option<Python>,
-    /// Its source names torch or a library built on it, or is a module, which we do not read.
+    /// The source mentions torch or a library built on it. Also true for a module, whose source is not read.
     pub uses_torch: bool,
     /// Why it cannot start.
     pub obstacle: Option<CommandError>,
@@ -58,7 +58,8 @@ struct Resolver<'a> {
 }
 
 impl Resolver<'_> {
-    /// `"python train.py"` in one word ends like a script's name, and is none.
+    /// Whether the name is a quoted command line, such as `"python train.py"`, which ends like a script's
+    /// name.
     fn is_whole_command_line(&self, name: &Path) -> bool {
         let first_word = name.to_str().and_then(|name| name.split_once(' ')).map(|(first, _)| first);
         first_word.is_some_and(|first| self.context.find(first.as_ref()).is_some())
@@ -70,7 +71,8 @@ impl Resolver<'_> {
             && self.context.find(name).is_none_or(|path| FileFormat::of(&path) == FileFormat::Other)
     }
 
-    /// The peers hand any target to Python. So do we, unless that could only fail.
+    /// torchrun and accelerate run every target with Python. gpulaunch does the same, unless Python cannot
+    /// run the target.
     fn script(&self, name: &Path) -> Program {
         let path = self.context.absolute(name);
         let is_here = path.exists() && (!path.is_dir() || path.join("__main__.py").exists());
@@ -89,7 +91,7 @@ impl Resolver<'_> {
         }
     }
 
-    /// A console script belongs to the Python that installed it.
+    /// A console script is run with the Python that installed it.
     fn installed_script(&self, path: &Path) -> Option<Program> {
         let own = self.python_of(&FileFormat::of(path))?;
         let overridden = self.request.environment.non_empty("PYTHON_EXEC").is_some();

@@ -4,17 +4,17 @@ use std::path::PathBuf;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum CommandError {
-    /// `instead` is a command that is there and may have been meant.
+    /// `instead` is a command that exists and may have been meant.
     NoCommand {
         name: PathBuf,
         instead: Option<PathBuf>,
     },
     NoPython,
-    /// `PYTHON_EXEC` names nothing that runs.
+    /// `PYTHON_EXEC` does not name an executable file.
     NoPythonExec(PathBuf),
     Directory(PathBuf),
     NoPermission(PathBuf),
-    /// The `#!` line of `script` names an interpreter that is not there.
+    /// The `#!` line of `script` names an interpreter that does not exist.
     NoInterpreter {
         script: PathBuf,
         interpreter: String,

@@ -1,4 +1,4 @@
-//! DeepSpeed's JSON file, which no launcher opens and every worker does.
+//! DeepSpeed's JSON file, which every worker opens and other launchers do not check.
 
 use std::path::{Path, PathBuf};
 
@@ -9,9 +9,9 @@ use crate::request::{Request, Target};
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct UnusableFile {
     pub path: Sourced<PathBuf>,
-    /// Named among the script's arguments, whose meaning only the script knows for sure.
+    /// The path came from the script's arguments, so its meaning is not certain.
     pub is_argument: bool,
-    /// What the parser says of it. `None` where it is missing.
+    /// The parser's error. `None` if the file is missing.
     pub syntax_error: Option<String>,
 }
 
@@ -20,7 +20,7 @@ pub use find_unusable as look; // OLD NAME
 
 pub fn find_unusable(request: &Request) -> Option<UnusableFile> {
     let path = request.deepspeed_file.clone().or_else(|| argument(request.target.as_ref()?))?;
-    // Workers also take `none`, and the settings themselves as JSON or in base64.
+    // Workers also accept `none`, and the settings themselves as JSON or in base64.
     let text = path.value.to_string_lossy();
     let is_inline = text.starts_with('{') || (text.starts_with("ey") && !text.contains('.'));
     if text == "none" || is_inline {
@@ -41,7 +41,7 @@ fn argument(target: &Target) -> Option<Sourced<PathBuf>> {
 }
 
 fn syntax_error(path: &Path) -> Option<String> {
-    // Python's parser also takes these two words.
+    // Python's parser also accepts these two words.
     let text = file::read_text(path)?.replace("Infinity", "1.000000").replace("NaN", "1.0");
     serde_json::from_str::<serde::de::IgnoredAny>(&text).err().map(|error| error.to_string())
 }

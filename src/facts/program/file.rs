@@ -1,4 +1,4 @@
-//! Telling what a file is from its first bytes.
+//! Detects the format of a file from its first bytes.
 
 use std::fs::{self, File};
 use std::io::Read;
@@ -20,7 +20,7 @@ pub enum FileFormat {
         interpreter: String,
         argument: String,
     },
-    /// pip and uv start Python through `sh` where its path does not fit a `#!` line.
+    /// pip and uv start Python through `sh` if its path does not fit a `#!` line.
     PythonThroughShell,
     Other,
 }
@@ -43,14 +43,14 @@ impl FileFormat {
         Self::Shebang { interpreter: interpreter.into(), argument: argument.trim_matches(blank).into() }
     }
 
-    /// The program that a `#!` line starts, looking through a plain `env`.
+    /// The program that a `#!` line starts. For a plain `env NAME`, that is `NAME`.
     pub fn interpreter(&self) -> Option<&str> {
         let Self::Shebang { interpreter, argument } = self else { return None };
         let through_env = interpreter.ends_with("/env") && !argument.contains([' ', '=']);
         Some(if through_env { argument } else { interpreter })
     }
 
-    /// Whether Python could not make sense of it.
+    /// Whether it is a binary, or a script for an interpreter other than Python.
     pub fn is_not_python(&self) -> bool {
         match self {
             Self::Binary => true,
@@ -63,7 +63,7 @@ impl FileFormat {
     }
 }
 
-/// The start of a regular file. A pipe is left alone: reading it would take the workers' input.
+/// The start of a regular file. A pipe is not read, because that would consume the workers' input.
 fn read_at_most(path: &Path, limit: u64) -> Option<String> {
     let mut bytes = Vec::new();
     path.is_file().then(|| File::open(path))?.ok()?.take(limit).read_to_end(&mut bytes).ok()?;
@@ -87,7 +87,7 @@ pub fn is_bare(path: &Path) -> bool {
     !path.as_os_str().as_encoded_bytes().contains(&b'/')
 }
 
-/// `python`, `python3.12`, `python3.13t` and the like.
+/// `python`, `python3.12`, `python3.13t` and similar names.
 pub fn is_named_python(path: &Path) -> bool {
     let version = path.file_name().and_then(|name| name.to_str()?.strip_prefix("python"));
     version
@@ -96,7 +96,7 @@ pub fn is_named_python(path: &Path) -> bool {
 
 /// The names in a directory, sorted.
 pub fn names_in(directory: &Path) -> Vec<String> {
-    // Someone's data set may be where their script was looked for.
+    // The directory may hold a data set with a very large number of files.
     const MOST: usize = 20_000;
     let entries = fs::read_dir(directory).into_iter().flatten().flatten().take(MOST);
     let mut names: Vec<_> = entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();

@@ -22,7 +22,7 @@ pub struct ActiveEnvironment {
 pub struct LookupContext<'a> {
     pub environment: &'a Environment,
     pub working_directory: PathBuf,
-    /// The link that we were started through, then our own file.
+    /// The link through which gpulaunch was started, then its real executable.
     pub own_paths: Vec<PathBuf>,
 }
 
@@ -72,7 +72,7 @@ impl<'a> LookupContext<'a> {
         }
     }
 
-    /// Batch scripts and images often activate an environment only by putting it in front on `PATH`.
+    /// Batch scripts and images often activate an environment only by putting it first on `PATH`.
     fn takes_precedence(&self, first_on_path: &Path, other: &Path) -> bool {
         environment_of(first_on_path).is_some() && self.position_on_path(other).is_some()
     }
@@ -81,7 +81,7 @@ impl<'a> LookupContext<'a> {
         self.path_directories().position(|directory| Some(directory.as_path()) == program.parent())
     }
 
-    /// Where a virtual and a conda environment are both active, the one in front on `PATH`.
+    /// The active environment. If both a virtual and a conda environment are active, the earlier on `PATH`.
     fn active(&self) -> Option<ActiveEnvironment> {
         let named = |variable| {
             let python = python_in(&self.directory(variable)?.join("bin"))?;
@@ -92,7 +92,7 @@ impl<'a> LookupContext<'a> {
     }
 
     fn python_beside_launcher(&self) -> Option<PathBuf> {
-        // pipx and `uv tool` give us an environment of our own, which holds nothing of the user's.
+        // pipx and `uv tool` give gpulaunch a private environment, without the user's packages.
         let is_private = |bin: &Path| {
             ["pipx_metadata.json", "uv-receipt.toml"].iter().any(|name| bin.with_file_name(name).exists())
         };
@@ -103,7 +103,7 @@ impl<'a> LookupContext<'a> {
     /// The active environment, if `python` is not part of it.
     pub fn environment_without(&self, python: &Path) -> Option<ActiveEnvironment> {
         let active = self.active()?;
-        // conda activates its base in every shell, which says nothing about what the user wants.
+        // conda activates its base in every shell, so that does not show what the user wants.
         let by_default = active.variable == "CONDA_PREFIX"
             && self.environment.get("CONDA_DEFAULT_ENV").as_deref() == Some("base");
         let root = |python: &Path| match environment_of(python) {
@@ -113,7 +113,7 @@ impl<'a> LookupContext<'a> {
         (!by_default && root(python) != root(&active.python)).then_some(active)
     }
 
-    /// The interpreter that `path` ends up as, unless it is a script that we cannot see through.
+    /// The interpreter that `path` finally runs. `None` for a wrapper script other than a pyenv shim.
     pub fn resolve_shim(&self, path: &Path) -> Option<PathBuf> {
         if environment_of(path).is_some() || FileFormat::of(path) == FileFormat::Binary {
             return Some(path.to_owned());

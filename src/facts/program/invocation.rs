@@ -1,4 +1,4 @@
-//! Python's own command line: what it runs, and the options that move its search path.
+//! Python's own command line: what it runs, and the options that change its search path.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -83,7 +83,7 @@ mod tests {
     }
 
     #[test]
-    fn options_are_told_from_what_runs() {
+    fn options_are_separated_from_the_target() {
         let script = || PythonTarget::Script("a.py".into());
         for (line, runs) in [
             ("a.py -m b", script()),

@@ -1,7 +1,8 @@
 //! CUDA libraries that torch would take from `LD_LIBRARY_PATH` instead of from its own wheels.
 //!
-//! Most machines have a toolkit on that path and come to no harm, because a `DT_RPATH` in torch's
-//! libraries is searched first. A `DT_RUNPATH` is searched after it, and cuSPARSE has only that.
+//! Most machines have a toolkit on that path without any problem, because a `DT_RPATH` in torch's libraries
+//! is searched before `LD_LIBRARY_PATH`. A `DT_RUNPATH` is searched after it, and cuSPARSE has only a
+//! `DT_RUNPATH`.
 
 use std::env;
 use std::fs::File;
@@ -15,7 +16,7 @@ use super::file;
 use super::search_path::SearchPath;
 use crate::model::environment::Environment;
 
-/// Each library, the start of its wheel's name, and the library that asks the loader for it.
+/// Each library, the start of its wheel's name, and the library that depends on it.
 const LIBRARIES: &[(&str, &str, &str)] = &[
     ("libnvJitLink.so.", "nvidia_nvjitlink", "libcusparse.so."),
     ("libcudart.so.", "nvidia_cuda_runtime", "libtorch_cuda.so"),
@@ -71,7 +72,7 @@ fn own_libraries(torch: &Path) -> Vec<(PathBuf, String)> {
     wheels.chain([torch.join("lib")]).flat_map(files).collect()
 }
 
-/// Whether `user` needs `library` and lets `LD_LIBRARY_PATH` come first.
+/// Whether `user` needs `library` and searches `LD_LIBRARY_PATH` first.
 fn loads_from_environment(user: &Path, library: &str) -> Option<bool> {
     let mut elf = open_elf(user)?;
     let entries: Vec<_> = elf.dynamic().ok()??.iter().collect();
@@ -89,8 +90,8 @@ pub fn open_elf(path: &Path) -> Option<ElfStream<AnyEndian, File>> {
     ElfStream::open_stream(File::open(path).ok()?).ok()
 }
 
-/// From `libnvJitLink.so.12.1.105`, else from a directory such as `cuda-12.1` for the libraries
-/// that are numbered as the toolkit is.
+/// The version in a file name such as `libnvJitLink.so.12.1.105`. Otherwise the version in a directory name
+/// such as `cuda-12.1`, if the library has the same major version as that toolkit.
 fn version_from_path(library: &Path) -> Option<(u32, u32)> {
     let (_, numbers) = library.file_name()?.to_str()?.split_once(".so.")?;
     major_minor(numbers).or_else(|| {

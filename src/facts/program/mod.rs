@@ -1,4 +1,4 @@
-//! What the workers will run, and the Python behind it. Nothing here starts a process.
+//! What the workers will run, and the Python that will run it. Nothing here starts a process.
 
 mod command;
 mod command_error;

@@ -14,13 +14,13 @@ pub struct Python {
     pub torch: Option<InstalledTorch>,
     /// The installed accelerate's version.
     pub accelerate: Option<String>,
-    /// Something else that computes on GPUs is installed, so torch may be there only to load data.
+    /// Another GPU framework is installed, so torch may be used only to load data.
     pub has_other_framework: bool,
-    /// The active environment, where this interpreter is not part of it.
+    /// The active environment, if this interpreter is not part of it.
     pub outside_of: Option<ActiveEnvironment>,
 }
 
-/// What is installed for the interpreter at `path`, unless that is a script that could start any.
+/// What is installed for the interpreter at `path`, unless that is a script that could start any Python.
 pub fn inspect(
     path: &Path,
     invocation: &PythonInvocation,

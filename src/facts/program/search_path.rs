@@ -1,4 +1,4 @@
-//! An interpreter's `sys.path`, worked out from files as Python's `site` module does it.
+//! An interpreter's `sys.path`, computed from files by the rules of Python's `site` module.
 
 use std::env;
 use std::path::{Path, PathBuf};
@@ -13,7 +13,7 @@ pub struct SearchPath {
 
 struct PathEntry {
     directory: PathBuf,
-    /// Listed only where packages are installed: a script's directory may hold a data set.
+    /// Listed only for directories of installed packages, because a script's directory may hold a data set.
     names: Vec<String>,
 }
 
@@ -115,7 +115,7 @@ struct PythonLayout {
     /// `python3.11`, as the directories under `lib` are named.
     library_name: String,
     virtual_root: Option<PathBuf>,
-    /// The installation itself, unless a virtual environment shuts it out.
+    /// The installation itself, unless a virtual environment excludes it.
     prefix: Option<PathBuf>,
 }
 
@@ -164,7 +164,8 @@ impl PythonLayout {
     }
 }
 
-/// `python3.11`: the interpreter's real name where `lib` has it too, else the only such name there.
+/// A name such as `python3.11`: the interpreter's real name if `lib` has a directory of that name, otherwise
+/// the only such name in `lib`.
 fn library_name(real: &Path, root: &Path) -> Option<String> {
     let lib = root.join("lib");
     let own = real.file_name()?.to_str()?;

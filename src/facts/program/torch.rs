@@ -16,9 +16,9 @@ pub struct InstalledTorch {
     pub version: String,
     pub directory: PathBuf,
     pub build: Build,
-    /// What `torch.cuda.get_arch_list()` would say. Not looked for in a job on CPUs.
+    /// What `torch.cuda.get_arch_list()` would return. It is not read for a job on CPUs.
     pub kernels: Option<Vec<Kernels>>,
-    /// Its CUDA libraries that lose to an older copy on `LD_LIBRARY_PATH`.
+    /// Its CUDA libraries for which an older copy on `LD_LIBRARY_PATH` would be loaded instead.
     pub shadowed: Vec<ShadowedLibrary>,
 }
 
@@ -128,7 +128,7 @@ mod tests {
     }
 
     #[test]
-    fn machine_code_stays_in_its_generation_and_ptx_goes_forward() {
+    fn machine_code_runs_on_its_own_generation_and_ptx_on_later_ones() {
         for (name, gpu, runs) in [
             ("sm_86", (8, 9), true),
             ("sm_86", (8, 0), false),
@@ -144,7 +144,7 @@ mod tests {
     }
 
     #[test]
-    fn the_list_is_believed_only_where_it_is_the_only_one() {
+    fn the_list_is_used_only_if_there_is_exactly_one() {
         let found = only_architecture_list(b"x\0sm_count\0sm_80 compute_90\0").unwrap();
         assert_eq!(found.iter().map(Kernels::name).collect::<Vec<_>>(), ["sm_80", "compute_90"]);
         assert_eq!(only_architecture_list(b"\0sm_80 sm_90\0\0sm_70\0"), None);
