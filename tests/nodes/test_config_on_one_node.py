@@ -1,4 +1,4 @@
-def test_a_config_that_one_node_cannot_read_refuses_the_job_on_all(box, job):
+def test_a_config_that_one_node_cannot_read_refuses_the_job_on_every_node(box, job):
     box.write("here.yaml", "distributed_type: MULTI_GPU\n")
     (code,) = box.check("--config_file", "elsewhere.yaml")["codes"]
     for rank, config in enumerate(["here.yaml", "elsewhere.yaml"]):

@@ -1,4 +1,4 @@
-"""After the start, what happens to one node happens to the job."""
+"""Events on one node that affect the whole job. tests/lifecycle has the cases that apply to one node too."""
 
 import json
 import signal
@@ -7,11 +7,11 @@ import pytest
 from support.sandbox import wait_until
 
 
-def test_a_failure_ends_all_with_one_code_and_one_report(job):
+def test_a_failure_ends_every_node_with_one_exit_code_and_one_report(job):
     for rank in range(3):
         job.start(*job.static(rank, 3), f"--report=report{rank}.json")
     job.workers(3)
-    job.tell(1, "import traceback\ntry: {}['label']\nexcept KeyError: traceback.print_exc(); sys.exit(7)")
+    job.execute(1, "import traceback\ntry: {}['label']\nexcept KeyError: traceback.print_exc(); sys.exit(7)")
     assert job.exits() == [7, 7, 7]
     assert ["others: ranks 0, 2 were stopped" in node.output for node in job.nodes] == [False, True, False]
     for node in job.nodes[::2]:
@@ -22,26 +22,9 @@ def test_a_failure_ends_all_with_one_code_and_one_report(job):
     assert len(reports[0]["outcome"]["ranks"]) == 3
 
 
-def test_the_cause_is_blamed_though_its_consequence_exits_first(job):
-    job.run(2, env={"CATCH": "SIGTERM"})
-    job.tell(
-        1,
-        """
-        import traceback
-        try: 1 / 0
-        except ZeroDivisionError: traceback.print_exc()
-        while not os.path.exists("signals.1.0"): time.sleep(0.02)
-        sys.exit(5)
-        """,
-    )
-    job.nodes[1].says("ZeroDivisionError")
-    job.tell(0, "raise RuntimeError('Connection reset by peer')")
-    assert job.exits() == [5, 5]
-
-
-def test_a_node_that_cannot_start_its_workers_ends_all(job):
+def test_a_node_that_cannot_start_its_workers_ends_the_job(job):
     program = job.box.write("vanishing", "#!/bin/sh\n", executable=True)
-    job.start(*job.static(0), "--", script=program).says("waiting")
+    job.start(*job.static(0), "--", script=program).wait_for_output("waiting")
     program.unlink()
     job.start(*job.static(1))
     assert job.exits() == [127, 127]
@@ -49,7 +32,7 @@ def test_a_node_that_cannot_start_its_workers_ends_all(job):
 
 
 @pytest.mark.parametrize("dead", [0, 2])
-def test_a_launchers_death_ends_all(job, dead):
+def test_a_killed_launcher_ends_the_job(job, dead):
     nodes = job.run(3)
     nodes.pop(dead).process.kill()
     assert [node.exit() for node in nodes] == [69, 69]
@@ -57,14 +40,14 @@ def test_a_launchers_death_ends_all(job, dead):
 
 
 @pytest.mark.parametrize("backend", ["static", "c10d"])
-def test_restarts_are_agreed(job, backend):
+def test_all_nodes_restart_together(job, backend):
     for rank in range(2):
         options = job.static(rank) if backend == "static" else job.c10d()
         job.start(*options, "--max-restarts=2", env={"CATCH": "SIGTERM"})
     first = job.workers(2)
-    job.tell(0, "sys.exit(3)")
+    job.execute(0, "sys.exit(3)")
     wait_until(lambda: job.signals(1))
-    job.tell(
+    job.execute(
         1, "time.sleep(1); sys.exit(1 if not os.path.exists('up.0.1') else open('overlap', 'w').close())"
     )
     second = job.workers(2, attempt=1)
@@ -75,7 +58,7 @@ def test_restarts_are_agreed(job, backend):
     assert all(node.output.count("restart 1 of 2") == 1 for node in job.nodes)
 
 
-def test_restarts_run_out_together(job):
+def test_the_smallest_max_restarts_applies_to_all_nodes(job):
     job.box.write("do.all", "sys.exit(4) if os.environ['RANK'] == '1' else time.sleep(600)")
     job.start(*job.static(0), "--max-restarts=5")
     job.start(*job.static(1), "--max-restarts=1")
@@ -85,46 +68,22 @@ def test_restarts_run_out_together(job):
 
 
 @pytest.mark.parametrize("early", [0, 1])
-def test_a_node_may_finish_and_leave_early(job, early):
+def test_a_node_may_finish_and_exit_early(job, early):
     nodes = job.run(2, "--exit-barrier-timeout=1")
-    job.tell(early, "")
+    job.execute(early, "")
     assert nodes[early].exit() == 0
-    job.tell(1 - early, "time.sleep(2)")
+    job.execute(1 - early, "time.sleep(2)")
     assert nodes[1 - early].exit() == 0
     assert "lost" not in nodes[1 - early].output
 
 
-def test_a_finished_node_shares_a_later_failure(job):
-    job.run(2)
-    job.tell(0, "print('done')")
-    job.nodes[0].says("done")
-    job.tell(1, "time.sleep(0.5); sys.exit(9)")
-    assert job.exits() == [9, 9]
-
-
 @pytest.mark.parametrize("signalled", [[1], [0, 1, 2]], ids=["one", "all"])
-def test_a_signal_reaches_every_worker_once(job, signalled):
+def test_a_signal_reaches_every_worker_of_three_nodes_once(job, signalled):
     nodes = job.run(3, "--max-restarts=1", env={"CATCH": "SIGUSR1 SIGTERM"})
     for sent, number in enumerate([signal.SIGUSR1, signal.SIGTERM], 1):
         for rank in signalled:
             nodes[rank].process.send_signal(number)
         wait_until(lambda sent=sent: all(len(job.signals(rank)) >= sent for rank in range(3)))
-    job.box.write("order", "time.sleep(1)").rename(job.box.path / "do.all")
+    job.box.write("new-code", "time.sleep(1)").rename(job.box.path / "do.all")
     assert job.exits() == [143] * 3
     assert [job.signals(rank) for rank in range(3)] == [["SIGUSR1", "SIGTERM"]] * 3
-
-
-def test_a_second_ctrl_c_kills_everywhere(job):
-    nodes = job.run(2, "--shutdown-timeout=600", env={"CATCH": "SIGINT"})
-    nodes[1].process.send_signal(signal.SIGINT)
-    wait_until(lambda: job.signals(0) and job.signals(1))
-    wait_until(lambda: nodes[1].process.send_signal(signal.SIGINT) or nodes[1].process.poll() is not None)
-    assert nodes[0].exit() in (130, 137)
-
-
-def test_a_finished_node_passes_signals_on(job):
-    nodes = job.run(2)
-    job.tell(0, "print('done')")
-    nodes[0].says("done")
-    nodes[0].process.terminate()
-    assert job.exits() == [143, 143]

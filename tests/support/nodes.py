@@ -1,4 +1,4 @@
-"""Several launchers on loopback, with workers that do what the test tells them."""
+"""Several launchers on loopback, with workers that run the code that the test gives them."""
 
 import contextlib
 import json
@@ -8,23 +8,25 @@ import threading
 from support.driver import standin
 from support.sandbox import wait_until
 
-# Writes its variables to `up`, notes its signals, and runs what appears in `do`.
+# Writes its variables to `up.RANK.ATTEMPT`, records the signals named in CATCH, and runs the code in
+# `do.RANK.ATTEMPT` or `do.all` as soon as one of these files exists.
 WORKER = """
     import json, os, pathlib, signal, sys, time
 
     name = f"{os.environ['RANK']}.{os.environ['TORCHELASTIC_RESTART_COUNT']}"
 
-    def note(number, _frame):
+    def record(number, _frame):
         with open(f"signals.{name}", "a") as file:
             print(signal.Signals(number).name, file=file)
 
     for caught in os.environ.get("CATCH", "").split():
-        signal.signal(signal.Signals[caught], note)
+        signal.signal(signal.Signals[caught], record)
     pathlib.Path(f"new.{name}").write_text(json.dumps(dict(os.environ)))
     os.rename(f"new.{name}", f"up.{name}")
-    while not (orders := [file for file in (f"do.{name}", "do.all") if os.path.exists(file)]):
+    # In this order, code for this worker is always found if it was written before `do.all`.
+    while not (files := [file for file in ("do.all", f"do.{name}") if os.path.exists(file)]):
         time.sleep(0.02)
-    exec(pathlib.Path(orders[0]).read_text())
+    exec(pathlib.Path(files[-1]).read_text())
 """
 
 
@@ -37,9 +39,11 @@ class Node:
     def output(self):
         return self.log.read_text()
 
-    def says(self, text):
+    def wait_for_output(self, text):
         wait_until(lambda: text in self.output or self.process.poll() is not None, repr(text))
         assert text in self.output
+
+    says = wait_for_output  # OLD NAME
 
     def exit(self):
         return self.process.wait(timeout=120)
@@ -49,7 +53,7 @@ class Job:
     def __init__(self, box):
         self.box = box
         self.nodes = []
-        # Bound and not listening: no other test is handed the port, yet a launcher can take it.
+        # Bound but not listening, so the kernel gives the port to no other test, and a launcher can bind it.
         self.held = socket.socket()
         self.held.bind(("127.0.0.1", 0))
         self.held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -65,7 +69,7 @@ class Job:
         return [f"--nnodes={nodes}", "--rdzv-backend=c10d", endpoint, f"--rdzv-id={name}"]
 
     def start(self, *args, script="worker.py", gpus=1, driver=None, env=None):
-        """Each node has GPUs of its own, unless `env` gives it another's STANDIN_HOST."""
+        """Each node has GPUs of its own, unless `env` gives it the STANDIN_HOST of another node."""
         name = f"node{len(self.nodes)}"
         env = {**standin(gpus, **(driver or {})), "STANDIN_HOST": name, **(env or {})}
         log = self.box.path / f"{name}.log"
@@ -74,13 +78,13 @@ class Job:
         return self.nodes[-1]
 
     def run(self, nodes, *args, **options):
-        """Starts nodes of one worker each, and waits until all work."""
+        """Starts nodes with one worker each, and waits until every worker runs."""
         started = [self.start(*self.static(rank, nodes), *args, **options) for rank in range(nodes)]
         self.workers(nodes)
         return started
 
     def workers(self, count, attempt=0):
-        """Each worker's variables, once all are up."""
+        """Waits until the workers run, and returns the variables of each."""
         files = [self.box.path / f"up.{rank}.{attempt}" for rank in range(count)]
         wait_until(lambda: all(file.exists() for file in files), f"{count} workers", seconds=90)
         return [json.loads(file.read_text()) for file in files]
@@ -88,8 +92,11 @@ class Job:
     def has_started(self):
         return any(self.box.path.glob("up.*"))
 
-    def tell(self, rank, code, attempt=0):
-        self.box.write("order", code).rename(self.box.path / f"do.{rank}.{attempt}")
+    def execute(self, rank, code, attempt=0):
+        """The worker runs this Python code, and then exits."""
+        self.box.write("new-code", code).rename(self.box.path / f"do.{rank}.{attempt}")
+
+    tell = execute  # OLD NAME
 
     def finish(self):
         self.box.write("do.all", "")
@@ -110,7 +117,7 @@ class Job:
 
 
 class Proxy:
-    """A link to `port` that can be stalled, as by a pulled cable, or reset, as by a firewall."""
+    """A proxy to `port`. It can stall connections like an unplugged cable, or reset them like a firewall."""
 
     def __init__(self, port):
         self.target = ("127.0.0.1", port)
@@ -125,18 +132,18 @@ class Proxy:
     def _accept(self):
         with contextlib.suppress(OSError):
             while True:
-                threading.Thread(target=self._join, args=self.listener.accept()[:1], daemon=True).start()
+                threading.Thread(target=self._connect, args=self.listener.accept()[:1], daemon=True).start()
 
-    def _join(self, near):
+    def _connect(self, near):
         self.flowing.wait()
         with near, contextlib.suppress(OSError), socket.create_connection(self.target) as far:
             self.sockets += [near, far]
-            back = threading.Thread(target=self._pump, args=(far, near), daemon=True)
+            back = threading.Thread(target=self._copy, args=(far, near), daemon=True)
             back.start()
-            self._pump(near, far)
+            self._copy(near, far)
             back.join()
 
-    def _pump(self, source, sink):
+    def _copy(self, source, sink):
         with contextlib.suppress(OSError):
             while data := source.recv(65536):
                 self.flowing.wait()
@@ -146,13 +153,13 @@ class Proxy:
         self._shut(sink)
 
     @staticmethod
-    def _shut(one):
+    def _shut(connection):
         with contextlib.suppress(OSError):
-            one.shutdown(socket.SHUT_RDWR)
+            connection.shutdown(socket.SHUT_RDWR)
 
     def reset(self):
-        for one in list(self.sockets):
-            self._shut(one)
+        for connection in list(self.sockets):
+            self._shut(connection)
 
     def close(self):
         self._shut(self.listener)
