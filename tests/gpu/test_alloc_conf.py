@@ -1,4 +1,4 @@
-"""Our verdict on PYTORCH_CUDA_ALLOC_CONF is what torch's first CUDA call makes of it."""
+"""Pre-flight accepts the same values of PYTORCH_CUDA_ALLOC_CONF as torch's first CUDA call."""
 
 import sys
 
@@ -8,7 +8,7 @@ from support.allocator import COMMON, we_accept
 pytestmark = pytest.mark.gpu
 
 
-def test_we_reject_what_torch_rejects(box):
+def test_pre_flight_rejects_what_torch_rejects(box):
     first_call = "import torch; torch.ones(1, device='cuda')"
     runs = {
         value: box.start("-c", first_call, program=sys.executable, env={"PYTORCH_CUDA_ALLOC_CONF": value})

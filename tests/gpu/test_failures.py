@@ -1,4 +1,4 @@
-"""Real CUDA errors end in the right report."""
+"""Real CUDA errors get the correct failure report."""
 
 import json
 import shlex
@@ -40,7 +40,7 @@ def launch(box, script):
     return failure_of(box, "--nproc-per-node", 1, "--report", "report.json", "--", "python", "train.py")
 
 
-def test_a_label_out_of_range_and_its_true_line(box):
+def test_a_label_out_of_range_is_diagnosed_and_the_rerun_names_its_line(box):
     failure = launch(box, BAD_LABEL)
     assert (failure["cause"]["code"], failure["fault"], failure["frame"]["line"]) == (
         "device-assert",
@@ -60,7 +60,7 @@ def test_a_label_out_of_range_and_its_true_line(box):
     "statement, cause",
     [("torch.empty(1 << 40, device='cuda')", "cuda-oom"), ("torch.cuda.set_device(63)", "invalid-device")],
 )
-def test_an_error_at_its_own_line(box, statement, cause):
+def test_a_synchronous_error_is_reported_with_its_line(box, statement, cause):
     failure = launch(box, f"import torch\n{statement}\n")
     assert (failure["cause"]["code"], failure["frame"]["source"]) == (cause, statement)
 

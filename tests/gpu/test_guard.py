@@ -1,4 +1,4 @@
-"""The four classic failures, on a real GPU."""
+"""The common failures that the guard prevents or explains, on a real GPU."""
 
 import sys
 
@@ -12,7 +12,7 @@ ONE = ("--nproc-per-node", 1)
 
 
 @pytest.mark.parametrize("case", ["event", "pinned", "stream"])
-def test_what_aborts_under_torchrun_finishes(box, case):
+def test_a_script_that_aborts_under_torchrun_finishes(box, case):
     job = (*ONE, EXAMPLES / "random_initialization_error.py", case)
     theirs = box.run("-m", "torch.distributed.run", "--standalone", *job, program=sys.executable)
     assert theirs.returncode != 0
@@ -21,7 +21,7 @@ def test_what_aborts_under_torchrun_finishes(box, case):
     assert (ours.returncode, ours.stdout) == (0, "finished 8 batches\n"), ours.stderr
 
 
-def test_both_variables_set_too_late_are_warned_of(box):
+def test_both_variables_set_too_late_get_a_warning(box):
     result = box.run(*ONE, EXAMPLES / "variable_set_too_late.py")
     assert result.stdout == "every GPU was hidden, yet this tensor is on cuda:0\n", result.stderr
     assert "late.py:12 sets CUDA_VISIBLE_DEVICES='' too late" in result.stderr
@@ -29,7 +29,7 @@ def test_both_variables_set_too_late_are_warned_of(box):
     assert "late.py:15 sets CUDA_LAUNCH_BLOCKING=1 too late" in result.stderr
 
 
-def test_a_mask_set_in_time_works_in_silence(box):
+def test_a_mask_set_in_time_works_with_no_warning(box):
     box.write(
         "job.py",
         """
@@ -44,7 +44,7 @@ def test_a_mask_set_in_time_works_in_silence(box):
     assert "set-too-late" not in result.stderr
 
 
-def test_blocking_set_in_time_works_in_silence_and_compiling_is_undisturbed(box):
+def test_launch_blocking_set_in_time_works_with_no_warning_and_with_torch_compile(box):
     box.write(
         "job.py",
         """

@@ -27,7 +27,7 @@ def test_a_config_from_a_larger_machine_is_refused_in_a_few_lines(box, gpus):
 
 
 @pytest.mark.parametrize("mask, shown, code, exit_code", ON_ONE_GPU)
-def test_each_mask_gets_the_verdict_that_the_real_driver_implies(box, gpus, mask, shown, code, exit_code):
+def test_each_mask_gets_the_finding_that_matches_the_real_driver(box, gpus, mask, shown, code, exit_code):
     if gpus > 1:
         pytest.skip("the table is for a machine with one GPU")
     assert_verdict(box, {}, mask, shown, code, exit_code)

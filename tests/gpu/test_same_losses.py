@@ -1,4 +1,4 @@
-"""Real training on one GPU gives the same losses under gpulaunch as under the launcher it replaces."""
+"""Real training on one GPU gives the same losses under gpulaunch as under torchrun or accelerate."""
 
 import importlib.util
 import json
@@ -94,7 +94,7 @@ def config(name):
 
 
 @pytest.mark.parametrize(
-    ("package", "script", "peer", "flags", "setup"),
+    ("package", "script", "module", "flags", "setup"),
     [
         ("transformers", TRAINER, ACCELERATE, config("single_gpu"), ["NO", "bf16"]),
         ("transformers", ACCELERATOR, ACCELERATE, config("fsdp"), ["FSDP", "bf16", True]),
@@ -108,7 +108,7 @@ def config(name):
     ],
     ids=["trainer-bf16", "fsdp", "lightning"],
 )
-def test_the_losses_are_the_same(box, package, script, peer, flags, setup):
+def test_the_losses_are_the_same(box, package, script, module, flags, setup):
     if importlib.util.find_spec(package) is None:
         pytest.skip(f"{package} is not installed")
     box.write("train.py", script)
@@ -116,7 +116,7 @@ def test_the_losses_are_the_same(box, package, script, peer, flags, setup):
     launches = [
         box.start(*flags, free_port(), "train.py", "ours.json", env=env),
         box.start(
-            "-m", peer, *flags, free_port(), "train.py", "theirs.json", program=sys.executable, env=env
+            "-m", module, *flags, free_port(), "train.py", "theirs.json", program=sys.executable, env=env
         ),
     ]
     errors = [launch.communicate(timeout=240)[1] for launch in launches]

@@ -7,7 +7,7 @@ from support.sandbox import wait_until
 
 pytestmark = pytest.mark.gpu
 
-# A rank and a daemon of its own each hold the GPU.
+# A rank and a daemon that it starts both hold GPU memory.
 HOLDER = """
     import os, subprocess, sys, time, torch
     if len(sys.argv) == 1:
@@ -19,7 +19,7 @@ HOLDER = """
 """
 
 
-def test_the_gpu_comes_free_when_the_launchers_whole_group_is_killed(box):
+def test_gpu_memory_is_freed_when_the_process_group_of_the_launcher_is_killed(box):
     def used_mib():
         query = ["--query-gpu=memory.used", "--format=csv,noheader,nounits"]
         return sum(map(int, box.run(*query, program="nvidia-smi").stdout.split()))
@@ -30,4 +30,4 @@ def test_the_gpu_comes_free_when_the_launchers_whole_group_is_killed(box):
     held = used_mib()
     os.killpg(launcher.pid, signal.SIGKILL)
     launcher.wait()
-    wait_until(lambda: not box.survivors() and used_mib() <= held - 2048, "the GPU to come free")
+    wait_until(lambda: not box.survivors() and used_mib() <= held - 2048, "the GPU memory to be freed")

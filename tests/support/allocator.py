@@ -1,4 +1,4 @@
-"""Values of PYTORCH_CUDA_ALLOC_CONF on both sides of each line that torch draws."""
+"""Values of PYTORCH_CUDA_ALLOC_CONF just inside and just outside each limit that torch checks."""
 
 COMMON = [
     "expandable_segments:True",

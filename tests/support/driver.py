@@ -1,9 +1,9 @@
-"""Stand-ins for `libcuda.so.1` and NVML, so that the real binary can meet any machine.
+"""Stand-ins for `libcuda.so.1` and NVML, so that the real binary can be tested with any GPU setup.
 
     box.check(env=standin(gpus=4))
     box.check(env=standin(init=802))                      # or "crash", or "hang"
-    box.check(env=standin(ecc_uncorrected={3: 2}))        # on GPU 3 alone, in PCI order
-    box.check(env=standin(on={"node2": {"gpus": 7}}))     # on that host alone
+    box.check(env=standin(ecc_uncorrected={3: 2}))        # only on GPU 3, in PCI order
+    box.check(env=standin(on={"node2": {"gpus": 7}}))     # only on that host
 
 The host is STANDIN_HOST, else SLURMD_NODENAME, and each host has its own UUIDs. Torch cannot
 compute on these GPUs.
@@ -19,7 +19,7 @@ from support import ROOT
 
 SOURCES = ROOT / "tests/standin"
 
-# File: source and compiler options. The toolkit's stub claims the driver's name, as ours does.
+# File: source and compiler options. The stub has the driver's soname, like the toolkit's stub.
 LIBRARIES = {
     "current/libcuda.so.1": ("cuda.c", "-Wl,-soname,libcuda.so.1"),
     "old/libcuda.so.1": ("cuda.c", "-Wl,-soname,libcuda.so.1", "-DOLD_DRIVER"),
@@ -29,38 +29,38 @@ LIBRARIES = {
     "stubs-as-driver/libcuda.so.1": ("stub.c", "-Wl,-soname,libcuda.so.1"),
 }
 
-# A "fault" is an error code, "crash" or "hang". NVML calls a negative reading unsupported.
+# A "fault" is an error code, "crash" or "hang". NVML reports a negative value as unsupported.
 SETTINGS = {
-    "gpus": "how many",
+    "gpus": "the number of GPUs",
     "model": "the name",
-    "capability": "90 for 9.0; the default order puts the greatest first",
-    "memory_mib": "in all",
+    "capability": "90 for 9.0; the default order puts the highest first",
+    "memory_mib": "total memory",
     "cuda_version": "12040 for 12.4",
-    "driver_version": "as NVML gives it",
+    "driver_version": "in NVML's format",
     "log": "a file that gets a `CALL PID` line for each cuInit, nvmlInit, context and release",
     "init": "a fault of cuInit",
     "init_ms": "how long cuInit takes",
     "device": "a fault of cuDeviceGet",
-    "lost": "off the bus: CUDA leaves it out, and NVML has no handle for it",
-    "lost_error": "what NVML says of a lost GPU, if not 15",
-    "one_fewer_if": "a file whose existence takes the last GPU away without a trace",
-    "mig": "MIG mode is on, with so many instances",
+    "lost": "the GPU is disconnected from the PCI bus: CUDA leaves it out, and NVML has no handle for it",
+    "lost_error": "NVML's error code for a lost GPU; the default is 15",
+    "one_fewer_if": "a file; if it exists, the last GPU is missing and no error is reported",
+    "mig": "MIG mode is on, with this number of instances",
     "several_mig": "a process can see more than one MIG instance",
     "context": "a fault in making a context",
     "module": "a fault in compiling PTX",
     "kernel": "a fault in running a kernel",
     "flips_a_bit": "copies to the host are wrong",
     "miscomputes": "a kernel's result is wrong",
-    "peer_access": "whether it claims any",
-    "peer_copy": "a fault of direct copies from it",
-    "drops_peer_copies": "direct copies from it never arrive",
+    "peer_access": "whether the GPU reports peer-to-peer access",
+    "peer_copy": "a fault of direct copies from this GPU",
+    "drops_peer_copies": "direct copies from this GPU never arrive",
     "nvml": "a fault of nvmlInit",
     "query": "a fault of every NVML reading",
     "query_us": "how long each reading takes",
     "processes": "`PID:MIB PID:MIB`",
-    "graphics_processes": "likewise",
+    "graphics_processes": "in the same format as `processes`",
     "used_mib": "memory in use",
-    "display": "it drives a screen",
+    "display": "a display is attached",
     "compute_mode": "2 is prohibited, 3 exclusive",
     "recovery_action": "1 reset, 2 reboot, 3 drain P2P, 4 drain and reset",
     "remapped_rows": "after uncorrectable errors",
@@ -71,23 +71,23 @@ SETTINGS = {
     "retirement_pending": "a flag",
     "ecc_uncorrected": "since the driver was loaded",
     "ecc_corrected": "since the driver was loaded",
-    "ecc_lifetime": "of either kind",
+    "ecc_lifetime": "corrected and uncorrected errors",
     "sram_threshold_exceeded": "a flag",
     "fabric_state": "0 none, 1 not started, 2 in progress, 3 completed",
     "fabric_status": "an NVML error code",
     "throttle": "NVML's bit mask",
-    "celsius": "now",
+    "celsius": "the current temperature",
     "slowdown_celsius": "the threshold",
-    "nvlinks": "how many it has",
-    "nvlinks_down": "how many of those are down",
-    "pcie_width": "lanes now",
-    "pcie_max_width": "lanes at most",
+    "nvlinks": "the number of links",
+    "nvlinks_down": "the number of links that are down",
+    "pcie_width": "the current number of lanes",
+    "pcie_max_width": "the maximum number of lanes",
 }
 
 
 @functools.lru_cache(maxsize=None)
 def built():
-    """The folder of the libraries, compiled once for each state of their source."""
+    """The folder of the libraries, compiled once for each version of their source."""
     sources = b"".join(file.read_bytes() for file in sorted(SOURCES.iterdir()))
     folder = ROOT / "target/standin" / hashlib.sha256(sources + repr(LIBRARIES).encode()).hexdigest()[:12]
     folder.mkdir(parents=True, exist_ok=True)
@@ -108,13 +108,14 @@ def toolkit_stubs(as_driver=False):
 
 
 def standin(gpus=8, *, on=None, old=False, with_nvml=True, **settings):
-    """The variables that give a process this machine. `old` leaves out newer drivers' symbols."""
+    """The variables that make a process see these GPUs. `old` leaves out newer drivers' symbols."""
     entries = []
     for host, values in {"*": {"gpus": gpus, **settings}, **(on or {})}.items():
         for name, value in values.items():
             assert name in SETTINGS, f"the stand-in has no setting {name}"
-            for gpu, one in (value if isinstance(value, dict) else {"*": value}).items():
-                entries.append(f";{host}/{gpu}/{name}={int(one) if isinstance(one, bool) else one}")
+            for gpu, setting in (value if isinstance(value, dict) else {"*": value}).items():
+                text = int(setting) if isinstance(setting, bool) else setting
+                entries.append(f";{host}/{gpu}/{name}={text}")
     age = "old" if old else "current"
     folders = [age, f"{age}-nvml"] if with_nvml else [age]
     return {

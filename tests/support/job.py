@@ -15,8 +15,8 @@ import pytest
 
 from support.sandbox import wait_until
 
-# What every scripted worker can use. `note` leaves word for the test, `ready` says that the worker
-# is set up, and `everyone` waits until all ranks are.
+# Functions for every scripted worker. `note` appends a line to a file that the test reads, `ready`
+# records that the worker has started, and `everyone` also waits until all ranks have started.
 PRELUDE = """
 import os, signal, sys, time
 RANK = int(os.environ["RANK"])
@@ -60,12 +60,12 @@ def script(box, body):
     return [sys.executable, "-S", "worker.py"]
 
 
-def start(box, body, *flags, ranks=2, **how):
-    return box.start(*options(ranks), *flags, "--", *script(box, body), **how)
+def start(box, body, *flags, ranks=2, **popen):
+    return box.start(*options(ranks), *flags, "--", *script(box, body), **popen)
 
 
-def run(box, body, *flags, ranks=2, **how):
-    return box.run(*options(ranks), *flags, "--", *script(box, body), **how)
+def run(box, body, *flags, ranks=2, **popen):
+    return box.run(*options(ranks), *flags, "--", *script(box, body), **popen)
 
 
 def notes(box, name, rank):
@@ -74,7 +74,7 @@ def notes(box, name, rank):
 
 
 def await_notes(box, name, ranks=2, count=1):
-    """Waits until each rank has left `count` such notes, and returns them by rank."""
+    """Waits until each rank has written `count` notes with this name, and returns them by rank."""
     wait_until(lambda: all(len(notes(box, name, rank)) >= count for rank in range(ranks)), f"notes `{name}`")
     return [notes(box, name, rank) for rank in range(ranks)]
 
@@ -84,7 +84,7 @@ def await_ready(box, ranks=2):
 
 
 def finish(launcher):
-    """Waits for the launcher, and returns what `box.run` would."""
+    """Waits for the launcher, and returns a result like that of `box.run`."""
     stdout, stderr = launcher.communicate(timeout=120)
     return subprocess.CompletedProcess(launcher.args, launcher.returncode, stdout, stderr)
 
@@ -101,7 +101,7 @@ def assert_nothing_left(box):
 
 
 def unshare(*flags):
-    """Arguments for `unshare`. Skips the test where they do not work."""
+    """Arguments for `unshare`. Skips the test if they do not work on this machine."""
     flags = ["--user", "--map-root-user", *flags]
     if subprocess.run(["unshare", *flags, "true"], capture_output=True).returncode:
         pytest.skip("namespaces are not allowed here")
@@ -111,18 +111,18 @@ def unshare(*flags):
 class Terminal:
     """A pseudo-terminal that is the controlling terminal of one program."""
 
-    def __init__(self, box, *args, columns=80, **how):
-        self.fd, theirs = os.openpty()
+    def __init__(self, box, *args, columns=80, **popen):
+        self.fd, program_side = os.openpty()
         self.resize(columns)
         self.seen = b""
         self.position = 0
         self.process = box.start(
             *args,
-            **{"stdin": theirs, "stdout": theirs, "stderr": theirs, **how},
+            **{"stdin": program_side, "stdout": program_side, "stderr": program_side, **popen},
             start_new_session=True,
             preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0),
         )
-        os.close(theirs)
+        os.close(program_side)
 
     def resize(self, columns):
         fcntl.ioctl(self.fd, termios.TIOCSWINSZ, struct.pack("4H", 24, columns, 0, 0))
@@ -131,13 +131,13 @@ class Terminal:
         os.write(self.fd, keys.encode())
 
     def expect(self, text):
-        """Reads until `text` appears after what was last expected."""
+        """Reads until `text` appears after the text that was last expected."""
         while (found := self.seen.find(text.encode(), self.position)) < 0:
-            assert self.read(), f"{text!r} never came: {self.seen!r}"
+            assert self.read(), f"{text!r} did not appear: {self.seen!r}"
         self.position = found + len(text.encode())
 
     def read(self):
-        assert select.select([self.fd], [], [], 60)[0], f"nothing more came: {self.seen!r}"
+        assert select.select([self.fd], [], [], 60)[0], f"no more output: {self.seen!r}"
         with contextlib.suppress(OSError):
             self.seen += (chunk := os.read(self.fd, 65536))
             return chunk

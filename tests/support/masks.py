@@ -1,8 +1,8 @@
-"""What driver 580 does with a mask on a machine with one GPU, and the verdict that follows."""
+"""What driver 580 does with a mask on a machine with one GPU, and what pre-flight must report."""
 
 MISREAD, MISSING, REPEAT, HIDDEN = "mask-misread", "mask-missing-gpu", "mask-repeats-gpu", "gpus-hidden"
 
-# The mask, the GPUs that the driver shows, the finding, and the exit code with no worker count.
+# The mask, the GPUs that the driver shows, the finding, and the exit code if no worker count is given.
 ON_ONE_GPU = [
     *[(mask, 1, None, 0) for mask in ["0", " 0", "0 ", "0,", "00", "+0", "0\r"]],
     *[(mask, 1, MISREAD, 78) for mask in ["0 1", "0;1", "0-3", "0.5", "0，1"]],

@@ -1,7 +1,7 @@
-"""Imports the real peers once, then runs each launch that it reads from stdin in a fork of itself.
+"""Imports torchrun and accelerate once, then runs each launch that it reads from stdin in a fork.
 
-Importing torch takes seconds, and a fork takes none. Only what the peers learn of the hardware is
-replaced; they parse, merge and start workers with their own code.
+Importing torch takes seconds, and a fork is fast. Only the functions that detect GPUs are replaced.
+torchrun and accelerate parse options, merge configs and start workers with their own code.
 """
 
 import importlib
@@ -18,19 +18,19 @@ from accelerate.commands.config import config_args
 
 
 def flags():
-    """For each peer and spelling, a value that the flag takes, or None for a switch."""
+    """For each launcher and each spelling of a flag, a valid value, or None for a switch."""
 
     def sample(action):
         return None if action.nargs == 0 else next(iter(action.choices or ["1"]))
 
     parsers = {"torchrun": torchrun.get_args_parser(), "accelerate": launch.launch_command_parser()}
     return {
-        peer: {name: sample(action) for action in parser._actions for name in action.option_strings}
-        for peer, parser in parsers.items()
+        launcher: {name: sample(action) for action in parser._actions for name in action.option_strings}
+        for launcher, parser in parsers.items()
     }
 
 
-def become(peer, args, env, cwd, log, gpus):
+def run_launcher(launcher, args, env, cwd, log, gpus):
     os.environ.clear()
     os.environ.update(env)
     os.chdir(cwd)
@@ -42,8 +42,8 @@ def become(peer, args, env, cwd, log, gpus):
     torch.cuda.device_count = lambda: gpus
     # accelerate looks for its default config when it is imported.
     launch.default_config_file = importlib.reload(config_args).default_config_file
-    sys.argv = [peer, *args]
-    {"torchrun": torchrun, "accelerate": launch}[peer].main()
+    sys.argv = [launcher, *args]
+    {"torchrun": torchrun, "accelerate": launch}[launcher].main()
 
 
 def start(request):
@@ -51,7 +51,7 @@ def start(request):
     if pid == 0:
         code = 1
         try:
-            become(**request)
+            run_launcher(**request)
             code = 0
         except SystemExit as exit:
             code = exit.code or 0
@@ -63,7 +63,7 @@ def start(request):
 
 
 if __name__ == "__main__":
-    # The stand-ins for deepspeed and torchao, which would not survive accelerate's imports.
+    # The stand-ins for deepspeed and torchao are added only now, because accelerate's imports fail on them.
     sys.path.append(sys.argv[1])
     print(json.dumps(flags()), flush=True)
     for line in sys.stdin:

@@ -1,4 +1,4 @@
-"""Starts the same job with a real peer and with gpulaunch, and compares what the workers get."""
+"""Starts the same job with torchrun or accelerate and with gpulaunch, and compares what workers get."""
 
 import json
 import os
@@ -27,7 +27,7 @@ with open(f"seen/{os.getpid()}.cmdline", "wb") as copy:
     copy.write(b"".join(os.fsencode(word) + b"\\0" for word in [sys.prefix, __name__, *sys.argv]))
 """
 
-# accelerate asks only whether these are installed.
+# accelerate checks only whether these are installed.
 STAND_IN_PACKAGES = {
     "deepspeed/__init__.py": "",
     "deepspeed/launcher/runner.py": "DEEPSPEED_ENVIRONMENT_NAME = '.deepspeed_env'",
@@ -36,11 +36,11 @@ STAND_IN_PACKAGES = {
     "torchao-0.15.0.dist-info/METADATA": "Name: torchao\nVersion: 0.15.0\n",
 }
 
-# The deliberate differences, each with its reason in docs/migrating.md. We always set these:
+# The deliberate differences, each with its reason in docs/migrating.md. gpulaunch always sets these:
 ADDED = ("CUDA_LAUNCH_BLOCKING", "CUDA_VISIBLE_DEVICES", "PYTHONUNBUFFERED", "TORCHELASTIC_ERROR_FILE")
-# Both set these, to values of their own.
+# Both launchers set these, to different values.
 OWN_VALUES = ("TORCHELASTIC_ERROR_FILE", "TORCHELASTIC_USE_AGENT_STORE")
-# So they do with these, where the command names no port.
+# The values of these differ too, if the command names no port.
 PICKED = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID")
 
 
@@ -55,7 +55,7 @@ class Peers:
         self.flags = json.loads(self.server.stdout.readline())
 
     def run(self, requests):
-        """Runs these launches side by side, and says whether all succeeded."""
+        """Runs these launches at the same time, and returns whether all succeeded."""
         print(json.dumps(requests), file=self.server.stdin, flush=True)
         return all(json.loads(self.server.stdout.readline()))
 
@@ -65,7 +65,7 @@ class Peers:
 
 
 class Twins:
-    """One job on one machine, for either launcher. Each command is that of one node."""
+    """Runs one job on this machine with either launcher. Each command starts one node."""
 
     def __init__(self, box, peers):
         self.box, self.peers = box, peers
@@ -74,32 +74,32 @@ class Twins:
         box.write("worker.py", PYTHON_WORKER)
 
     def command(self, line):
-        """The words of a line, with a free port for PORT. Leading variables become the job's."""
+        """Splits a command line, with a free port for PORT. Leading variables are set for the job."""
         words = shlex.split(re.sub(r"\bPORT\b", str(free_port()), line))
         while words[0][0].isupper():
             self.env.update([words.pop(0).split("=", 1)])
         return words
 
-    def theirs(self, peer, *commands):
-        """What each worker got, or None if the peer failed."""
-        self._forget()
+    def theirs(self, launcher, *commands):
+        """What each worker got, or None if torchrun or accelerate failed."""
+        self._clear_records()
         log = self.box.path / "peer.log"
-        shared = {"peer": peer, "cwd": str(self.box.path), "log": str(log), "gpus": self.gpus}
+        shared = {"launcher": launcher, "cwd": str(self.box.path), "log": str(log), "gpus": self.gpus}
         nodes = [{"args": list(map(str, args)), "env": self._env(node)} for node, args in enumerate(commands)]
         succeeded = self.peers.run([{**shared, **node} for node in nodes])
         print(log.read_text())
-        return self._seen() if succeeded else None
+        return self._records() if succeeded else None
 
     def ours(self, *commands, **options):
-        self._forget()
+        self._clear_records()
         nodes = [self.box.start(*args, env=self._env(node), **options) for node, args in enumerate(commands)]
         self.stderr = "".join(node.communicate(timeout=120)[1] for node in nodes)
         assert [node.returncode for node in nodes] == [0] * len(nodes), self.stderr
-        return self._seen()
+        return self._records()
 
-    def agree(self, peer, *commands, apart_from=(), **options):
-        theirs = self.theirs(peer, *commands)
-        assert theirs, "the peer started no worker, or failed"
+    def agree(self, launcher, *commands, apart_from=(), **options):
+        theirs = self.theirs(launcher, *commands)
+        assert theirs, f"{launcher} started no worker, or failed"
         ours = self.ours(*commands, **options)
         assert_alike(ours, theirs, apart_from)
         return ours
@@ -108,22 +108,22 @@ class Twins:
         driver = standin(gpus=self.gpus, **self.hardware) if self.gpus else {}
         return {**self.box.env, **driver, "STANDIN_HOST": f"node{node}", **self.env}
 
-    def _forget(self):
+    def _clear_records(self):
         shutil.rmtree(self.box.path / "seen", ignore_errors=True)
         (self.box.path / "seen").mkdir()
 
-    def _seen(self):
+    def _records(self):
         """By rank, each worker's variables, with its arguments under `argv`."""
         workers = []
         for file in (self.box.path / "seen").glob("*.environ"):
-            variables = dict(entry.split("=", 1) for entry in words(file))
-            # We execute the file that we checked, by its full path.
-            argv = [word.replace(f"{self.box.path}/", "./") for word in words(file.with_suffix(".cmdline"))]
+            variables = dict(entry.split("=", 1) for entry in entries(file))
+            # gpulaunch executes the file that it checked, by its full path.
+            argv = [word.replace(f"{self.box.path}/", "./") for word in entries(file.with_suffix(".cmdline"))]
             workers.append({**variables, "argv": argv})
         return sorted(workers, key=lambda worker: int(worker.get("RANK", 0)))
 
 
-def words(file):
+def entries(file):
     return os.fsdecode(file.read_bytes()).split("\0")[:-1]
 
 
@@ -142,7 +142,7 @@ def assert_alike(ours, theirs, apart_from=()):
 
 
 def without_the_guard(worker):
-    """The guard reaches Python through the first entry of PYTHONPATH and a variable of our own."""
+    """Removes what loads the guard: the first entry of PYTHONPATH and a GPULAUNCH_ variable."""
     kept = {name: value for name, value in worker.items() if not name.startswith("GPULAUNCH_")}
     if kept != worker and (rest := kept.pop("PYTHONPATH").partition(":")[2]):
         kept["PYTHONPATH"] = rest

@@ -28,7 +28,7 @@ def make_venv(box, name="venv", system_site=False):
 
 
 def make_installation(box, name, *folders):
-    """The layout of a whole Python, whose interpreter does nothing. Returns its prefix."""
+    """The folders of a Python installation, with an interpreter that does nothing. Returns its prefix."""
     root = box.path / name
     for folder in ("bin", SITE, *folders):
         (root / folder).mkdir(parents=True)

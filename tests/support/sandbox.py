@@ -16,7 +16,7 @@ import psutil
 from support import BINARY
 from support.ports import free_port as free_port
 
-# Every process that a test starts inherits this variable, however it detaches itself.
+# Every process that a test starts inherits this variable, even if it detaches itself.
 MARK = "SANDBOX_MARK"
 
 
@@ -82,7 +82,7 @@ class Sandbox:
         return found
 
     def close(self):
-        """Fails if a process outlives the test, after ending it."""
+        """Kills every process that still runs after the test, and then fails the test if there was one."""
         try:
             wait_until(lambda: not self.survivors(), "every process to end", seconds=10)
         finally:

@@ -14,13 +14,13 @@ from support.sandbox import wait_until
 CLUSTER_TOOL = ROOT / "tests/slurm/slurm-cluster"
 WORKER = ROOT / "tests/slurm/worker.py"
 
-# The tests share the clusters, so one pytest process runs them all.
+# The tests share the clusters, so all of them run in one pytest process.
 ON_THE_CLUSTER = pytest.mark.xdist_group("slurm")
 EITHER_TRACKING = pytest.mark.parametrize("tracking", ["linuxproc", "cgroup"])
 
 
 def ask_until(condition, what, seconds=60):
-    """Waits for what only SLURM can say. Asking without a pause would take a core from the job."""
+    """Polls a SLURM command. Without the pause, polling would use a core that the job needs."""
     return wait_until(lambda: condition() or time.sleep(0.2), what, seconds)
 
 
@@ -30,8 +30,8 @@ class Job:
         self.id = number
 
     def show(self, key):
-        words = self.cluster.run(f"scontrol --oneliner show job {self.id}").stdout.split()
-        return next(word.partition("=")[2] for word in words if word.startswith(f"{key}="))
+        fields = self.cluster.run(f"scontrol --oneliner show job {self.id}").stdout.split()
+        return next(field.partition("=")[2] for field in fields if field.startswith(f"{key}="))
 
     @property
     def log(self):
@@ -80,7 +80,7 @@ class Cluster:
         return job
 
     def workers(self, event="started"):
-        """What each worker that got as far as `event` wrote down, by job and rank."""
+        """The record of each worker that reached `event`, sorted by job and rank."""
         found = [json.loads(file.read_text()) for file in self.box.path.glob(f"*.{event}")]
         return sorted(found, key=lambda worker: (worker["SLURM_JOB_ID"], int(worker["RANK"])))
 
@@ -96,7 +96,7 @@ def layout(workers):
 
 
 def assert_one_job(workers, expected):
-    """The workers are where `expected` says, and all of them took part in one all-reduce."""
+    """The workers have the nodes and GPUs in `expected`, and all of them took part in one all-reduce."""
     size = len(expected.split())
     assert layout(workers) == expected
     assert [(int(worker["RANK"]), int(worker["WORLD_SIZE"]), worker["sum"]) for worker in workers] == [
