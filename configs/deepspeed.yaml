@@ -6,5 +6,5 @@ deepspeed_config:
   zero_stage: 2
   gradient_accumulation_steps: 1
   gradient_clipping: 1.0
-  # On several machines, one launcher on each, in place of DeepSpeed's ssh fan-out.
+  # On several machines, start one launcher on each machine. DeepSpeed does not start them over ssh.
   deepspeed_multinode_launcher: standard

@@ -7,6 +7,6 @@ fsdp_config:
   # Shard at each layer of a transformers model. For other models, name the layers'
   # class in fsdp_transformer_layer_cls_to_wrap.
   fsdp_auto_wrap_policy: TRANSFORMER_BASED_WRAP
-  # false keeps parameters gathered until the backward pass: faster, with more memory.
+  # false keeps the parameters gathered until the backward pass, which is faster but uses more memory.
   fsdp_reshard_after_forward: true
   fsdp_state_dict_type: SHARDED_STATE_DICT

@@ -1,4 +1,4 @@
-"""Shows what each worker is told. It needs nothing but Python.
+"""Shows each worker's rank and device. It needs only Python.
 
 gpulaunch --nproc-per-node auto -- python3 examples/hello.py
 """

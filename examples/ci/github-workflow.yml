@@ -3,7 +3,7 @@ name: gpulaunch
 on: [push, pull_request]
 
 jobs:
-  # Any runner will do: this checks the config and the command for a machine with 8 GPUs.
+  # Any runner works: this checks the config and the command for a machine with 8 GPUs.
   lint:
     runs-on: ubuntu-latest
     steps:
@@ -14,8 +14,8 @@ jobs:
       - run: pip install wheels/gpulaunch-*.whl
       - run: gpulaunch check --strict --format github --assume-gpus 8 --config_file configs/multi_gpu.yaml -- python train.py
 
-  # On a runner with GPUs: each must compute, and an all-reduce must pass if its Python has torch.
-  # `gpu` stands for the label that you gave that runner.
+  # On a runner with GPUs: each GPU must compute correctly, and an all-reduce must pass if Python has torch.
+  # Replace `gpu` with the label that you gave that runner.
   smoke:
     runs-on: [self-hosted, gpu]
     steps:

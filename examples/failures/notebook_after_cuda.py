@@ -1,9 +1,9 @@
-"""accelerate's `notebook_launcher` fails once the notebook has touched CUDA.
+"""accelerate's `notebook_launcher` fails after the notebook has used CUDA.
 
     python notebook_after_cuda.py accelerate    fails: its workers are forks (needs two GPUs)
     python notebook_after_cuda.py               finishes
 
-In a notebook, the cure is the one changed import.
+In a notebook, the fix is to change only the import.
 """
 
 import sys
@@ -20,7 +20,7 @@ def train(size: int) -> None:
     print(f"the sum on the GPU is {torch.ones(size, device='cuda').sum().item()}")
 
 
-if torch.cuda.is_available():  # Enough to make CUDA unusable in every fork from here on.
+if torch.cuda.is_available():  # After this call, forked processes cannot use CUDA.
     notebook_launcher(train, args=(3,), num_processes=torch.cuda.device_count())
 else:
     sys.exit("this example needs a GPU")

@@ -3,9 +3,9 @@
     torchrun random_initialization_error.py [event|pinned|stream]     aborts
     gpulaunch random_initialization_error.py [event|pinned|stream]    finishes
 
-The workers are forks. If a CUDA object lies in a reference cycle when they start, their garbage
-collector frees it, and its destructor calls CUDA, which a fork may not. Real jobs wait hours for
-the collector to run at the wrong moment; this one arranges it.
+The DataLoader workers are forked. If a CUDA object is in a reference cycle when they start, their
+garbage collector frees it. Its destructor calls CUDA, which is not allowed in a forked process. In a
+real job it can take hours until the collector runs at such a moment. This example forces it to.
 """
 
 import gc

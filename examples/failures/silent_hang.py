@@ -1,7 +1,7 @@
 """The last rank is stuck in its DataLoader, and the others wait for it. Needs no GPU.
 
 torchrun --nproc-per-node 3 silent_hang.py
-    says nothing for 30 minutes
+    prints nothing for 30 minutes
 gpulaunch --cpu --nproc-per-node 3 --hang-timeout 20 --on-hang kill silent_hang.py
     shows where each rank is, and ends the job
 """
@@ -19,7 +19,7 @@ class Samples(Dataset[float]):
 
     def __getitem__(self, index: int) -> float:
         if index == 2 and dist.get_rank() == dist.get_world_size() - 1:
-            threading.Event().wait()  # Stands for a read that never returns.
+            threading.Event().wait()  # Simulates a read that never returns.
         return float(index)
 
 

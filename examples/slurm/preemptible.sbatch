@@ -1,5 +1,5 @@
 #!/bin/bash
-# A long job on a cluster with preemption, time limits and the odd broken node:
+# A long job on a cluster with preemption, time limits and occasional faulty nodes:
 #
 #   sbatch preemptible.sbatch train.py
 #
@@ -15,5 +15,5 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 
-# `--signal` reaches only steps, so call srun even where the job has one node.
+# `--signal` is sent only to job steps, so call srun even if the job has one node.
 exec srun gpulaunch --requeue-bad-nodes 3 --shutdown-timeout 240 -- python "$@"

@@ -1,4 +1,4 @@
-"""Runs a function from a notebook on every GPU, in fresh processes that gpulaunch starts."""
+"""Runs a function from a notebook on every GPU, in new processes that gpulaunch starts."""
 
 from ._launcher import LaunchError, notebook_launcher
 

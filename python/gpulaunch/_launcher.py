@@ -1,4 +1,4 @@
-"""`notebook_launcher`: from accelerate's parameters to a launch, and from its report to an exception."""
+"""`notebook_launcher`: turns accelerate's parameters into a launch, and a failure into an exception."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class LaunchError(RuntimeError):
     """The job was refused or failed. The message says why."""
 
     exit_code: int
-    #: What `gpulaunch --report` wrote. Empty if the launch did not get that far.
+    #: The report that `gpulaunch --report` wrote. Empty if gpulaunch ended before it wrote one.
     report: dict[str, Any]
 
 
@@ -42,18 +42,18 @@ def notebook_launcher(
     monitor_interval: float = 0.1,
     log_line_prefix_template: str | None = None,
 ) -> None:
-    """Calls `function(*args)` in one fresh process per GPU, and returns when all have finished.
+    """Calls `function(*args)` in one new process per GPU, and returns when all have finished.
 
     It takes the arguments of `accelerate.notebook_launcher`, but works after this process has used
     CUDA. The function, its arguments and the variables that it uses are copied to the workers.
 
     Args:
-        num_processes: Workers on this node. By default, one per visible GPU.
+        num_processes: The number of workers on this node. By default, one per visible GPU.
         mixed_precision: `no`, `fp8`, `fp16` or `bf16`, for an `Accelerator` made in the function.
-        use_port: The port of rank 0. On one node the default stands for any free port.
-        log_line_prefix_template: Starts each line of output, such as `"[${rank}]: "`.
+        use_port: The port of rank 0. On a single node, the default means any free port.
+        log_line_prefix_template: The prefix of each line of output, such as `"[${rank}]: "`.
 
-    The rest are gpulaunch's options of the same names, and `num_nodes` is `--nnodes`.
+    The other arguments are gpulaunch's options of the same names, and `num_nodes` is `--nnodes`.
 
     Raises:
         LaunchError: The job was refused or failed.
@@ -82,7 +82,7 @@ def notebook_launcher(
         "log-line-prefix-template": log_line_prefix_template,
     }
     binary = find_binary()
-    # Files without names, so that a kernel that is killed leaves none.
+    # These files have no names, so nothing remains on disk if the kernel is killed.
     with tempfile.TemporaryFile() as payload, tempfile.TemporaryFile() as report:
         _payload.write(payload, function, tuple(args))
         payload.flush()
@@ -94,9 +94,9 @@ def notebook_launcher(
             *("--", sys.executable, "-u", str(Path(__file__).with_name("_worker.py")), path_of(payload)),
         ]
         variables = {**os.environ, "ACCELERATE_MIXED_PRECISION": mixed_precision.lower()}
-        exit_code, last_words = _process.run(command, variables)
+        exit_code, stderr_tail = _process.run(command, variables)
         if exit_code != 0:
-            raise launch_error(exit_code, report.read(), last_words)
+            raise launch_error(exit_code, report.read(), stderr_tail)
 
 
 def path_of(file: IO[bytes]) -> str:
@@ -104,19 +104,19 @@ def path_of(file: IO[bytes]) -> str:
 
 
 def find_binary() -> str:
-    # A kernel's PATH is often that of the Jupyter server, which may be in another environment.
+    # A kernel often has the PATH of the Jupyter server, which may be in another environment.
     folders = [os.path.dirname(sys.executable), sysconfig.get_path("scripts")]
     folders += [*os.get_exec_path(), sysconfig.get_path("scripts", "posix_user")]
     binary = shutil.which("gpulaunch", path=os.pathsep.join(folders))
     if binary is None:
         raise FileNotFoundError(
-            f"the gpulaunch program is neither beside {sys.executable} nor on PATH: "
+            f"the gpulaunch program is neither in the directory of {sys.executable} nor on PATH: "
             "install gpulaunch's wheel in this environment"
         )
     return binary
 
 
-def launch_error(exit_code: int, written: bytes, last_words: str) -> LaunchError:
+def launch_error(exit_code: int, written: bytes, stderr_tail: str) -> LaunchError:
     try:
         report = json.loads(written)
     except ValueError:
@@ -126,7 +126,7 @@ def launch_error(exit_code: int, written: bytes, last_words: str) -> LaunchError
         for finding in report.get("findings", [])
         if finding["severity"] == "error"
     ]
-    reason = report.get("failure_text") or "\n".join(refusals) or last_words
+    reason = report.get("failure_text") or "\n".join(refusals) or stderr_tail
     error = LaunchError(f"gpulaunch ended with exit code {exit_code}\n{reason}".rstrip())
     error.exit_code, error.report = exit_code, report
     return error

@@ -1,4 +1,4 @@
-"""Packs a function for `_worker.py`, or says which of its variables cannot be packed."""
+"""Pickles a function for `_worker.py`, or reports which of its variables cannot be pickled."""
 
 from __future__ import annotations
 
@@ -14,18 +14,18 @@ from typing import IO, Any, Callable, Iterator
 import cloudpickle
 
 
-class Packer(cloudpickle.Pickler):  # type: ignore[misc]
-    """Refuses what belongs to this process, and notes what a fork would have had for free."""
+class FunctionPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Rejects objects that work only in this process, and records what a forked worker would inherit."""
 
     def __init__(self, file: IO[bytes]) -> None:
         super().__init__(file)
         #: The notebook's classes and functions, which `torch.save` looks up in `__main__`.
         self.definitions: dict[str, object] = {}
-        #: The text of its cells, for tracebacks and for Triton and TorchScript.
+        #: The source of the notebook's cells, for tracebacks and for Triton and TorchScript.
         self.cells: dict[str, list[str]] = {}
 
     def reducer_override(self, value: object) -> Any:
-        refuse_if_local(value)
+        reject_process_local(value)
         if isinstance(value, (type, FunctionType)):
             name = value.__name__
             if vars(sys.modules["__main__"]).get(name) is value:
@@ -33,46 +33,46 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         elif isinstance(value, CodeType):
             if not os.path.exists(value.co_filename):
                 self.cells[value.co_filename] = linecache.getlines(value.co_filename)
-            # cloudpickle would drop the file's name, and with it every line of a traceback.
+            # cloudpickle would remove the file name, and tracebacks would then show no source lines.
             return marshal.loads, (marshal.dumps(value),)
         return super().reducer_override(value)
 
 
-def refuse_if_local(value: object) -> None:
+def reject_process_local(value: object) -> None:
     torch = sys.modules.get("torch")
     if torch and isinstance(value, torch.Tensor) and value.is_cuda:
         raise TypeError(
             "it holds a CUDA tensor, which every worker would load onto the same GPU; "
-            "move it with `.cpu()`, or make it inside the function"
+            "move it with `.cpu()`, or create it inside the function"
         )
     if type(value).__module__ in ("accelerate.accelerator", "accelerate.state"):
-        raise TypeError("it holds an `Accelerator` for one process; make that inside the function")
+        raise TypeError("it holds an `Accelerator` for one process; create it inside the function")
 
 
 def write(file: IO[bytes], function: Callable[..., object], args: tuple[object, ...]) -> None:
     pickle.dump([os.path.abspath(entry) for entry in sys.path], file)
-    packer = Packer(file)
+    pickler = FunctionPickler(file)
     try:
-        packer.dump((function, args))
+        pickler.dump((function, args))
     except (TypeError, pickle.PicklingError) as error:
-        raise TypeError(f"cannot send {culprit(function, args)} to the workers: {error}") from None
-    # The same packer, so that these are the very objects that the function uses.
-    packer.dump((dict(packer.definitions), dict(packer.cells)))
+        raise TypeError(f"cannot send {find_unpicklable(function, args)} to the workers: {error}") from None
+    # Use the same pickler, so that the worker gets the same objects that the function uses, not copies.
+    pickler.dump((dict(pickler.definitions), dict(pickler.cells)))
 
 
-def culprit(function: Callable[..., object], args: tuple[object, ...]) -> str:
-    suspects = [*variables(function, set()), *((f"args[{index}]", arg) for index, arg in enumerate(args))]
-    for name, value in suspects:
+def find_unpicklable(function: Callable[..., object], args: tuple[object, ...]) -> str:
+    candidates = [*variables(function, set()), *((f"args[{index}]", arg) for index, arg in enumerate(args))]
+    for name, value in candidates:
         try:
-            with open(os.devnull, "wb") as nowhere:
-                Packer(nowhere).dump(value)
+            with open(os.devnull, "wb") as discard:
+                FunctionPickler(discard).dump(value)
         except (TypeError, pickle.PicklingError):
             return f"`{name}`"
     return "the function"
 
 
 def variables(function: object, seen: set[object]) -> Iterator[tuple[str, object]]:
-    """What a function takes from outside itself, each after what that takes in turn."""
+    """The global and closure variables of a function. A function comes after the variables that it uses."""
     if not isinstance(function, FunctionType) or function in seen:
         return
     seen.add(function)

@@ -1,4 +1,4 @@
-"""Runs gpulaunch with its output in the cell, for no longer than the cell runs."""
+"""Runs gpulaunch, shows its output in the notebook cell, and stops it when the cell is stopped."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ import subprocess
 import sys
 from typing import Mapping
 
-LAST_WORDS = 2000
+STDERR_TAIL_LENGTH = 2000
 
-# Has Linux send SIGTERM if the kernel dies, then becomes the launcher. A `preexec_fn` would do the
-# same in a fork of the kernel, whose threads make that unsafe.
-TETHER = """
+# This script asks Linux to send SIGTERM if the notebook kernel dies, and then executes the launcher. A
+# `preexec_fn` would do the same in a fork of the kernel, which is unsafe because the kernel has threads.
+EXEC_WITH_DEATH_SIGNAL = """
 import ctypes, os, signal, sys
 PR_SET_PDEATHSIG = 1
 ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGTERM))
@@ -28,17 +28,17 @@ if os.getppid() == int(sys.argv[1]):
 def run(command: list[str], variables: Mapping[str, str]) -> tuple[int, str]:
     """Returns the exit code and the end of stderr."""
     with subprocess.Popen(
-        [sys.executable, "-I", "-S", "-c", TETHER, str(os.getpid()), *command],
+        [sys.executable, "-I", "-S", "-c", EXEC_WITH_DEATH_SIGNAL, str(os.getpid()), *command],
         env=variables,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
-        # Jupyter interrupts the kernel's whole process group. Our own SIGINT would then be a
-        # second one, which kills the workers without letting them finish.
+        # Jupyter interrupts the kernel's whole process group. If the launcher were in that group, the SIGINT
+        # that `stop` sends would be its second, and it would kill the workers without letting them finish.
         start_new_session=True,
     ) as launcher:
         try:
-            last_words = relay(launcher)
+            stderr_tail = relay(launcher)
         except KeyboardInterrupt:
             stop(launcher)
             raise
@@ -46,11 +46,11 @@ def run(command: list[str], variables: Mapping[str, str]) -> tuple[int, str]:
             launcher.terminate()
             raise
         code = launcher.wait()
-    return (code if code >= 0 else 128 - code), last_words
+    return (code if code >= 0 else 128 - code), stderr_tail
 
 
 def stop(launcher: subprocess.Popen[bytes]) -> None:
-    """Passes on this interrupt and any further ones, until the workers have gone."""
+    """Forwards this interrupt and any later interrupts, until the workers have exited."""
     while launcher.returncode is None:
         try:
             launcher.send_signal(signal.SIGINT)
@@ -61,8 +61,8 @@ def stop(launcher: subprocess.Popen[bytes]) -> None:
 
 
 def relay(launcher: subprocess.Popen[bytes]) -> str:
-    # A notebook shows what is written to `sys.stdout`, which need not be descriptor 1.
-    last_words = ""
+    # A notebook shows what is written to `sys.stdout`, which may not be descriptor 1.
+    stderr_tail = ""
     with selectors.DefaultSelector() as selector:
         for pipe, stream in ((launcher.stdout, sys.stdout), (launcher.stderr, sys.stderr)):
             assert pipe is not None
@@ -76,7 +76,7 @@ def relay(launcher: subprocess.Popen[bytes]) -> str:
                 stream.write(text)
                 stream.flush()
                 if key.fileobj is launcher.stderr:
-                    last_words = (last_words + text)[-LAST_WORDS:]
+                    stderr_tail = (stderr_tail + text)[-STDERR_TAIL_LENGTH:]
                 if not data:
                     selector.unregister(key.fileobj)
-    return last_words
+    return stderr_tail

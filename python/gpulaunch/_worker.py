@@ -11,12 +11,12 @@ import traceback
 def main() -> None:
     with open(sys.argv.pop(), "rb") as file:
         sys.path[:] = pickle.load(file)
-        unpacker = pickle.Unpickler(file)
-        function, args = unpacker.load()
-        definitions, cells = unpacker.load()
+        unpickler = pickle.Unpickler(file)
+        function, args = unpickler.load()
+        definitions, cells = unpickler.load()
     for name, lines in cells.items():
         linecache.cache[name] = (len("".join(lines)), None, lines, name)
-    # The built-in hook looks for source lines only in files.
+    # The built-in hook reads source lines only from files.
     if sys.excepthook is sys.__excepthook__:
         sys.excepthook = traceback.print_exception
     globals().update(definitions)

@@ -1,4 +1,4 @@
-"""Configs as they reach the real binary."""
+"""Tests of config files with the real binary."""
 
 import pytest
 from support import BINARY
@@ -38,7 +38,7 @@ def test_a_bad_config_stops_the_launch(box, path, code, words):
 
 
 @pytest.mark.parametrize(("version", "codes"), [("1.5.2", ["accelerate-too-old"]), ("1.6.0", [])])
-def test_fsdp_2_needs_the_workers_accelerate_to_know_it(box, version, codes):
+def test_fsdp_2_needs_an_accelerate_that_supports_it(box, version, codes):
     box.write(f"old/accelerate-{version}.dist-info/METADATA", f"Name: accelerate\nVersion: {version}\n")
     box.write("old/accelerate/__init__.py", "")
     box.write("train.py", "")
@@ -47,7 +47,7 @@ def test_fsdp_2_needs_the_workers_accelerate_to_know_it(box, version, codes):
     assert [code for code in report["codes"] if code.startswith("accelerate")] == codes
 
 
-def test_ranks_asked_for_over_a_single_process_config_keep_their_port(box):
+def test_flags_that_override_a_single_process_config_keep_their_port(box):
     box.write("c.yaml", "distributed_type: 'NO'\nuse_cpu: true\nnum_processes: 8\n")
     port = free_port()
     flags = ("--config_file", "c.yaml", "--nproc-per-node", 2, "--master-port", port)
@@ -67,7 +67,7 @@ def check_config(box, text, *options):
         "distributed_type: 'NO'\nmain_process_port: $PORT\nmachine_rank: $RANK",
     ],
 )
-def test_a_placeholder_that_the_job_does_not_use_is_no_obstacle(box, text):
+def test_a_placeholder_that_the_job_does_not_use_is_ignored(box, text):
     report = check_config(box, text)
     assert (report["exit"], report["codes"]) == (0, [])
 
@@ -86,18 +86,18 @@ def test_on_one_machine_a_configs_address_is_not_used_with_torchruns_port(box):
     assert "127.0.0.9" not in str(worker) and "127.0.0.1" in str(worker["variables"]["MASTER_ADDR"])
 
 
-def test_torchruns_count_replaces_that_of_a_single_process(box):
+def test_torchruns_count_overrides_a_single_process_config(box):
     report = check_config(box, "distributed_type: 'NO'\nnum_processes: 8", "--nproc_per_node", 2)
     assert (report["codes"], len(report["workers"])) == ([], 2)
 
 
-def test_machine_rank_counts_where_torchruns_flag_gives_the_nodes(box):
+def test_machine_rank_applies_if_torchruns_flag_gives_the_nodes(box):
     text = "distributed_type: MULTI_GPU\nnum_machines: 1"
     nodes = ["--nnodes", 2, "--master_addr", "127.0.0.1", "--machine_rank"]
     assert check_config(box, text, *nodes, 1)["codes"] == []
     assert check_config(box, text, *nodes, 2)["codes"] == ["node-rank-out-of-range"]
 
 
-def test_an_empty_path_is_named_as_such(box):
+def test_an_empty_path_is_reported_as_empty(box):
     (finding,) = box.check("--cpu", "--config_file", "")["findings"]
     assert finding["message"] == "`--config_file` is empty"

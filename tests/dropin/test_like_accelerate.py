@@ -1,4 +1,4 @@
-"""Under gpulaunch, the workers of an `accelerate launch` command get what they get under accelerate."""
+"""The workers of an `accelerate launch` command get the same variables and arguments under gpulaunch."""
 
 from pathlib import Path
 
@@ -64,7 +64,7 @@ CONFIGS = [
     ),
 ]
 
-# With these, each group's flags reach the workers.
+# The flags that make accelerate pass each group of settings to the workers.
 GROUPS = {
     "--use_fsdp --use_megatron_lm": ("--fsdp_", "--megatron_lm_", "--dynamo_"),
     "--use_deepspeed": ("--zero", "--offload_", "--gradient_", "--deepspeed_moe"),
@@ -76,13 +76,13 @@ GROUPS = {
 
 
 @pytest.mark.parametrize("flags", FLAGS)
-def test_flags_alone(twins, flags):
-    # The port is one of accelerate's flags, so even the first of these is known to be accelerate's job.
+def test_flags_without_a_config(twins, flags):
+    # The port is given with an accelerate flag, so even the empty case is recognised as an accelerate job.
     twins.agree("accelerate", twins.command(f"{flags} {WORKER}"))
 
 
 @pytest.mark.parametrize(("config", "flags"), CONFIGS)
-def test_flags_over_a_config(twins, box, config, flags):
+def test_flags_override_a_config(twins, box, config, flags):
     box.write("c.yaml", config)
     box.write("ds.json", "{}")
     twins.agree("accelerate", twins.command(f"--config_file c.yaml {flags} {WORKER}"))
@@ -105,7 +105,7 @@ def test_every_flag_of_a_group_at_once(twins, peers, selectors):
 def test_our_configs(twins, name):
     line = f"--config_file {ROOT}/configs/{name}.yaml --strict {WORKER}"
     ours = twins.ours(command := twins.command(line))
-    # Only accelerate needs to be told the count.
+    # Only accelerate needs an explicit count.
     command[command.index("--strict")] = f"--num_processes={len(ours)}"
     assert len(ours) == (1 if name == "single_gpu" else twins.gpus)
     assert_alike(ours, twins.theirs("accelerate", command))
@@ -122,7 +122,7 @@ def test_our_configs_on_two_machines(twins, name, count):
     assert len(workers) == count // 2 * 2
 
 
-def test_our_cpu_config_starts_the_ranks_that_accelerate_leaves_to_mpirun(twins):
+def test_our_cpu_config_starts_the_ranks_for_which_accelerate_needs_mpirun(twins):
     twins.gpus = 0
     command = twins.command(f"--config_file {ROOT}/configs/cpu.yaml {WORKER}")
     ours = twins.ours(command)
@@ -131,7 +131,7 @@ def test_our_cpu_config_starts_the_ranks_that_accelerate_leaves_to_mpirun(twins)
 
 
 def assert_ranks_of(ours, process):
-    """Our ranks have all that accelerate's one process on the CPU has."""
+    """Each gpulaunch rank has every variable that accelerate gives to its single CPU process."""
     for worker in ours:
         assert_alike(
             [worker], [{**process, "ACCELERATE_USE_CPU": "True"}], apart_from=worker.keys() - process.keys()
@@ -163,17 +163,17 @@ def test_rtx_40_cards(twins, box, driver, disabled):
     assert workers[0].get("NCCL_P2P_DISABLE") == disabled
 
 
-# Other people's configs, where a checkout has them beside it.
+# Other people's configs, if they exist in a directory above the checkout.
 CORPUS = next(filter(Path.is_dir, (up / "shared/corpus/accelerate-configs" for up in ROOT.parents)), None)
 FILES = sorted(CORPUS.glob("*/*")) if CORPUS else []
-FORGIVEN = ("had unknown keys", "'bool' object is not subscriptable")
+ACCEPTED_MISTAKES = ("had unknown keys", "'bool' object is not subscriptable")
 
 
 @pytest.mark.parametrize("file", FILES, ids=lambda file: str(file.relative_to(CORPUS)))
 def test_other_peoples_configs(twins, box, file):
     config = yaml.safe_load(file.read_text())
     twins.gpus = 16
-    # Some name their owners' hosts, so all stay on this one.
+    # Some configs name their owners' hosts, so force every job to use only this host.
     flags = "--main_process_ip 127.0.0.1 --num_machines 1 --machine_rank 0"
     if config.get("num_processes") is None and config["distributed_type"] not in ("NO", False):
         flags += " --num_processes 2"
@@ -181,8 +181,8 @@ def test_other_peoples_configs(twins, box, file):
         flags += f" --deepspeed_config_file {box.write(Path(deepspeed_file).name, '{}')}"
     command = twins.command(f"--config_file {file} {flags} {WORKER}")
 
-    is_foreign = config["distributed_type"] == "MULTI_XPU" or config.get("ec2_instance_type")
-    if is_foreign or (config.get("mpirun_config") or {}).get("mpirun_hostfile"):
+    is_other_platform = config["distributed_type"] == "MULTI_XPU" or config.get("ec2_instance_type")
+    if is_other_platform or (config.get("mpirun_config") or {}).get("mpirun_hostfile"):
         report = box.check(*command)
         assert report["exit"] == 78
         assert {"unsupported-platform", "unsupported-launcher"} & set(report["codes"])
@@ -190,13 +190,13 @@ def test_other_peoples_configs(twins, box, file):
 
     ours, theirs = twins.ours(command), twins.theirs("accelerate", command)
     if theirs is None:
-        # accelerate refuses some slips that we forgive.
+        # accelerate refuses some mistakes that gpulaunch accepts.
         assert ours
-        assert any(cause in (box.path / "peer.log").read_text() for cause in FORGIVEN)
+        assert any(cause in (box.path / "peer.log").read_text() for cause in ACCEPTED_MISTAKES)
     elif config["distributed_type"] == "MULTI_CPU":
         assert_ranks_of(ours, *theirs)
     else:
-        # accelerate splits `(false, false, false)` into characters, on which its workers fail.
+        # accelerate splits `(false, false, false)` into characters, which makes its workers fail.
         is_split = theirs[0].get("ACCELERATE_FP8_OVERRIDE_FPROP") == "("
         overrides = [f"ACCELERATE_FP8_OVERRIDE_{step}" for step in ("FPROP", "DGRAD", "WGRAD")]
         assert_alike(ours, theirs, apart_from=overrides if is_split else ())

@@ -1,11 +1,11 @@
-"""Under gpulaunch, the workers of a torchrun command get what they get under torchrun."""
+"""The workers of a torchrun command get the same variables and arguments under gpulaunch."""
 
 import pytest
 from support import BINARY
 from support.peers import PICKED
 from support.sandbox import free_port
 
-# Each command follows its variables. PORT is a free one.
+# Variables come first, then the arguments. PORT is replaced by a free port.
 COMMANDS = [
     "--nproc_per_node 2 --master_port PORT worker.py --lr 0.1",
     "--nproc-per-node=1 --master-port=PORT --master-addr localhost worker.py",
@@ -35,7 +35,7 @@ COMMANDS = [
     "PET_NO_PYTHON=1 PET_NNODES=1 --nproc_per_node 1 --master_port PORT ./worker.sh",
 ]
 
-# Here each launcher picks the store's address and port, and some the run's id.
+# In these commands each launcher picks the store's address and port, and in some also the run id.
 ON_A_FREE_PORT = [
     "--nproc_per_node 2 worker.py",
     "--standalone --nproc_per_node 2 --rdzv_endpoint unused:1 --master_port 1 worker.py",
@@ -44,12 +44,12 @@ ON_A_FREE_PORT = [
 
 
 @pytest.mark.parametrize("line", COMMANDS)
-def test_the_workers_get_the_same(twins, line):
+def test_the_workers_get_the_same_variables(twins, line):
     twins.agree("torchrun", twins.command(line))
 
 
 @pytest.mark.parametrize("line", ON_A_FREE_PORT)
-def test_the_workers_get_the_same_but_for_the_port(twins, line):
+def test_the_workers_get_the_same_variables_except_the_port(twins, line):
     workers = twins.agree("torchrun", twins.command(line), apart_from=PICKED)
     assert len({tuple(worker[name] for name in PICKED) for worker in workers}) == 1
 

@@ -24,7 +24,7 @@ def test_the_lint_job_needs_no_gpu_and_fails_on_a_mistake(box):
     assert failed.returncode == 78 and failed.stdout.startswith("::error title=script-not-found::")
 
 
-def test_the_smoke_job_shows_what_it_proved(box):
+def test_the_smoke_job_shows_what_it_verified(box):
     without_torch = {"VIRTUAL_ENV": make_venv(box)}
     passed = box.run(*SMOKE, env={**standin(2), **without_torch})
     assert passed.stdout.startswith("::notice title=gpulaunch::a copy and a kernel verified on 2 GPUs")
@@ -32,13 +32,13 @@ def test_the_smoke_job_shows_what_it_proved(box):
     assert box.run(*SMOKE, env={**standin(2, miscomputes=True), **without_torch}).returncode == 69
 
 
-def test_a_lint_claims_nothing_of_the_other_machine(box):
+def test_a_lint_does_not_claim_to_have_checked_the_other_machine(box):
     topics = {line["topic"]: line for line in box.check("--assume-gpus", 2)["topics"]}
     assert topics["python"]["status"] == "unknown"
     assert "CUDA_VISIBLE_DEVICES=0,1 (assumed)" in topics["environment"]["summary"]
 
 
-def test_a_topic_in_trouble_does_not_read_as_healthy(box):
+def test_a_topic_with_an_error_does_not_show_a_healthy_summary(box):
     env = {**standin(2, remap_failed=True), "CUDA_VISIBLE_DEVICES": "1"}
     text = box.run("check", env=env).stdout
     assert re.search(r"^error +gpus +see below$", text, re.MULTILINE)

@@ -1,4 +1,4 @@
-"""The host's limits, made small for real: in a mount namespace, by `ulimit` and by affinity."""
+"""Tests with real low limits on the host, set by a mount namespace, `ulimit` and CPU affinity."""
 
 import os
 import socket
@@ -19,7 +19,7 @@ needs_mounts = pytest.mark.skipif(
 
 
 def launcher_after(box, setup, through=""):
-    """A program that is gpulaunch, started after these shell commands."""
+    """Writes a program that runs these shell commands and then executes gpulaunch."""
     inner = box.write("inner", f'set -e\n{setup}\nexec {BINARY} "$@"\n')
     return box.write("outer", f'#!/bin/sh\nexec {through} bash {inner} "$@"\n', executable=True)
 
@@ -82,7 +82,7 @@ def test_fewer_cpus_than_workers(box):
     assert codes_after(box, one_cpu, "--nproc-per-node", 1) == []
 
 
-def test_a_taken_port_is_traced_to_its_holder(box):
+def test_the_process_that_uses_a_port_is_named(box):
     with socket.create_server(("127.0.0.1", 0)) as holder:
         port = holder.getsockname()[1]
         result = box.run("--cpu", "--nproc-per-node", 2, "--master-port", port, "--", "true")
@@ -90,7 +90,7 @@ def test_a_taken_port_is_traced_to_its_holder(box):
     assert f"pid {os.getpid()}" in result.stderr
 
 
-def test_a_binding_that_cannot_be_honoured_is_reported(box):
+def test_a_binding_that_cannot_be_applied_is_reported(box):
     report = box.check("--numa-binding", "node", "--cpu")
     assert (report["codes"], report["exit"]) == (["cpu-binding-impossible"], 0)
 

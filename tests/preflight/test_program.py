@@ -1,4 +1,4 @@
-"""From the target as typed to the process that runs, or to the reason why none can."""
+"""Which process a target starts, and the error if it cannot be started."""
 
 import json
 import os
@@ -54,7 +54,7 @@ def test_a_script_needs_no_extension_and_may_be_a_directory(box):
     assert [who(box, name)["words"] for name in ("plain", "app")] == [["-u", "plain"], ["-u", "app"]]
 
 
-def test_a_shell_script_is_not_handed_to_python(box):
+def test_a_shell_script_is_not_run_with_python(box):
     box.write("run.sh", "#!/bin/sh\necho '[1]'\n", executable=True)
     assert who(box, "run.sh") == [1]
 
@@ -80,14 +80,14 @@ def test_which_python_a_script_gets(box):
     assert who(box, "who.py", env={"PATH": path / "bin"})["python"] == str(path / "bin/python3")
 
 
-def test_an_environment_put_in_front_on_path_has_taken_over(box):
+def test_an_environment_earlier_on_path_is_treated_as_active(box):
     base, wanted = make_installation(box, "base", "conda-meta"), make_venv(box)
     env = {"CONDA_PREFIX": base, "CONDA_DEFAULT_ENV": "base", "PATH": f"{wanted}/bin:{base}/bin"}
     assert who(box, "who.py", env=env)["python"] == str(wanted / "bin/python")
     assert box.check("--cpu", "who.py", env=env)["codes"] == []
 
 
-def test_the_private_environment_of_a_tool_installer_is_passed_over(box):
+def test_the_private_environment_of_a_tool_installer_is_skipped(box):
     private, users = make_venv(box, "private"), make_venv(box)
     (private / "uv-receipt.toml").touch()
     (private / "bin/gpulaunch").symlink_to(BINARY)
@@ -116,7 +116,7 @@ def test_the_private_environment_of_a_tool_installer_is_passed_over(box):
         ("-- python train.ipynb", "target-is-notebook", 78, "notebook_launcher"),
     ],
 )
-def test_what_cannot_start_is_refused_with_its_cure(box, typed, code, status, advice):
+def test_a_target_that_cannot_start_is_refused_with_a_fix(box, typed, code, status, advice):
     box.write("train.py", "")
     box.write("train.ipynb", "{}")
     box.write("plain.sh", "#!/bin/sh\n")
@@ -142,7 +142,7 @@ def test_python3_is_suggested_where_there_is_no_python(box):
     assert "python3" in report["findings"][0]["hint"]
 
 
-def test_a_script_that_is_a_pipe_is_not_read_by_us(box):
+def test_a_script_that_is_a_pipe_is_not_read_by_the_launcher(box):
     os.mkfifo(box.path / "train.py")
     assert box.check("--cpu", "train.py")["codes"] == []
 
@@ -153,14 +153,14 @@ def test_a_name_that_is_not_text_still_runs(box):
     assert who(box, name)["argv"] == [name]
 
 
-def test_linting_for_another_machine_misses_only_the_projects_own_files(box):
+def test_linting_for_another_machine_reports_only_missing_project_files(box):
     for command in (["apptainer-there"], ["python", "/scratch/train.py"]):
         assert box.check("--assume-gpus", 2, "--", *command)["codes"] == []
     assert box.check("--assume-gpus", 2, "train.py")["codes"] == ["script-not-found"]
 
 
 @pytest.mark.parametrize("command", ["torchrun", "accelerate launch", "python -m torch.distributed.run"])
-def test_a_launcher_under_the_launcher(box, command):
+def test_a_nested_launcher_is_reported(box, command):
     for workers, codes in ((2, ["nested-launcher"]), (1, [])):
         assert box.check("--cpu", "--nproc-per-node", workers, "--", *command.split(), "x")["codes"] == codes
 

@@ -1,4 +1,4 @@
-"""What is installed for the job's Python, found without running it."""
+"""Checks of the packages installed for the job's Python, which do not run that Python."""
 
 import json
 import subprocess
@@ -29,7 +29,7 @@ def check(box, python, *options, script="import torch", env=None, **gpu):
         ({"architectures": "sm_80 sm_86"}, {"capability": 89}, None),
     ],
 )
-def test_a_build_against_the_driver_and_the_gpu(box, torch, gpu, code):
+def test_the_torch_build_is_compared_with_the_driver_and_the_gpu(box, torch, gpu, code):
     venv = make_venv(box)
     add_torch(venv / SITE, **torch)
     report = check(box, venv / "bin/python", **gpu)
@@ -54,7 +54,7 @@ def test_a_job_that_may_not_need_torch_on_gpus_is_not_refused(box):
 
 
 @pytest.mark.parametrize("typed", ["--cpu train.py", "--assume-gpus 1 train.py", "-- env python train.py"])
-def test_nothing_is_said_on_cpus_for_another_machine_or_behind_a_wrapper(box, typed):
+def test_torch_is_not_checked_on_cpus_for_another_machine_or_behind_a_wrapper(box, typed):
     venv = make_venv(box)
     add_torch(venv / SITE, **CPU_BUILD)
     box.write("train.py", "import torch")
@@ -104,7 +104,7 @@ def test_pythonpath_comes_before_the_environment_unless_python_ignores_it(box):
     assert not finds_cpu_build(box, venv / "bin/python", "-E", PYTHONPATH=extra)
 
 
-def test_the_user_site_comes_before_conda_but_stays_out_of_a_venv(box):
+def test_the_user_site_comes_before_conda_but_is_not_used_in_a_venv(box):
     conda = make_installation(box, "conda", "conda-meta")
     add_torch(conda / SITE)
     add_torch(box.home / ".local" / SITE, **CPU_BUILD)
@@ -154,7 +154,7 @@ def test_an_interpreter_outside_the_active_environment(box):
     [("12.1.105", "enable", True), ("12.6.85", "enable", False), ("12.1.105", "disable", False)],
     ids=["older", "newer", "protected-by-rpath"],
 )
-def test_a_toolkit_is_blamed_just_where_the_loader_fails(box, toolkit_version, tag, is_broken):
+def test_a_toolkit_is_reported_exactly_when_the_loader_fails(box, toolkit_version, tag, is_broken):
     venv = make_venv(box)
     site, name, new_symbol = venv / SITE, "libnvJitLink.so.12", "void complete_12_4(void) {}"
     add_torch(site)
@@ -180,7 +180,7 @@ def test_a_toolkit_is_blamed_just_where_the_loader_fails(box, toolkit_version, t
     assert verdicts(own.parent, toolkit) == (False, False)
 
 
-def test_the_real_torch_is_immune_to_an_older_toolkit(box):
+def test_the_real_torch_is_not_affected_by_an_older_toolkit(box):
     toolkit = box.path / "cuda-13.0/lib64"
     for library in Path(sys.prefix, SITE).glob("nvidia/*/lib/lib*.so.*"):
         box.write(toolkit / library.name, "not a library")

@@ -36,11 +36,11 @@ def on_gpus(box, **env):
 
 
 @pytest.mark.parametrize("settings", [NGC_IMAGE, AWS_CLUSTER], ids=["ngc", "aws"])
-def test_real_environments_draw_no_finding(box, settings):
+def test_real_environments_cause_no_finding(box, settings):
     assert on_gpus(box, **dict(pair.split("=") for pair in settings.split()))["findings"] == []
 
 
-def test_no_name_in_nccl_or_torch_is_called_a_misspelling(box):
+def test_no_name_in_nccl_or_torch_is_reported_as_a_misspelling(box):
     site = Path(sys.prefix, SITE)
     patterns = ["nvidia/nccl/lib/libnccl.so.2", "torch/lib/libc10*.so", "torch/lib/libgomp*", "torch/*/*.py"]
     name = re.compile(rb"[\0\"']((?:CUDA|NCCL|GLOO|OMP|TORCH|PYTORCH)_[A-Z0-9_]+)(?=[\0\"'])")
@@ -63,7 +63,7 @@ def test_a_misspelt_name_is_shown_without_its_value(box, typed, real):
     assert "private" not in json.dumps(report)
 
 
-def test_a_copy_beside_the_real_name_is_no_mistake(box):
+def test_a_similar_name_with_the_same_value_as_the_real_name_is_not_reported(box):
     assert on_gpus(box, nccl_debug="INFO", NCCL_DEBUG="INFO")["codes"] == []
 
 
@@ -83,13 +83,13 @@ def test_a_copy_beside_the_real_name_is_no_mistake(box):
         ("GLOO_SOCKET_IFNAME", "^lo", "gloo-interface", 0, "this host has"),
     ],
 )
-def test_a_bad_value_and_its_cure(box, name, value, code, status, advice):
+def test_a_bad_value_is_reported_with_a_fix(box, name, value, code, status, advice):
     report = on_gpus(box, **{name: value})
     assert (report["codes"], report["exit"]) == ([code], status)
     assert advice in report["findings"][0]["hint"]
 
 
-def test_a_job_on_cpus_is_warned_only_of_what_can_hurt_it(box):
+def test_a_job_on_cpus_is_warned_only_about_variables_that_affect_it(box):
     box.write("train.py", "import torch")
     job = ("--cpu", "--nproc-per-node", 2, "train.py")
     names = (
@@ -104,12 +104,12 @@ def test_a_job_on_cpus_is_warned_only_of_what_can_hurt_it(box):
     assert (report["codes"], report["exit"]) == (["gloo-interface"], 78)
 
 
-def test_another_machines_interfaces_are_not_judged(box):
+def test_another_machines_interfaces_are_not_checked(box):
     env = {"NCCL_SOCKET_IFNAME": "nosuch0", "GLOO_SOCKET_IFNAME": "nosuch0"}
     assert box.check("--assume-gpus", 2, env=env)["codes"] == []
 
 
-def test_allocator_settings_are_judged_as_torch_judges_them(box):
+def test_allocator_settings_are_accepted_exactly_when_torch_accepts_them(box):
     values = allocator.COMMON + allocator.RARE
     script = """
         import sys, torch
@@ -124,7 +124,7 @@ def test_allocator_settings_are_judged_as_torch_judges_them(box):
     assert {value: str(allocator.we_accept(box, value)) for value in values} == dict(zip(values, verdicts))
 
 
-def test_loopback_serves_several_nodes_only_where_they_are_one_host(box):
+def test_loopback_is_accepted_for_several_nodes_only_on_one_host(box):
     env = {**standin(1, cuda_version=13020), "NCCL_SOCKET_IFNAME": "lo"}
     for host, is_reported in (
         (socket.gethostname(), socket.gethostname() != "localhost"),
