@@ -1,14 +1,15 @@
 //! accelerate's config file and flags, and the variables that they become.
 //!
-//! `file` and `yaml` read a [`Config`]; `choices` lays the flags over it; `route` picks the way
-//! that accelerate would launch it; `variables` gives what the workers would get on that route.
-//! All of them are driven by `table`. The model is accelerate 1.16.
+//! `file` and `yaml` read a [`Config`]. `choices` merges the flags with it. `method` decides how accelerate
+//! would launch the job. `variables` computes the workers' variables for that method. All of them use
+//! `table`. The behaviour follows accelerate 1.16.
 
 mod choices;
-mod dropped;
 mod file;
-mod kind;
-mod route;
+mod ignored;
+mod invalid;
+mod method;
+mod resolve;
 mod settings;
 mod table;
 #[cfg(test)]
@@ -16,30 +17,30 @@ mod tests;
 mod unknown;
 mod unsupported;
 mod value;
+mod value_type;
 mod variables;
 mod yaml;
 
-use std::collections::BTreeMap;
-
+pub use choices::Given;
 pub use file::{Config, default_config, read};
-pub use settings::{Settings, release, resolve};
-pub use variables::{Context, FIRST_DRIVER_FOR_RTX_40};
+pub use resolve::resolve;
+pub use settings::{AccelerateSettings, release};
+pub use variables::{FIRST_DRIVER_FOR_RTX_40, NodeContext, RTX_40_VARIABLES};
 
-use crate::model::source::Sourced;
+pub use AccelerateSettings as Settings; // OLD NAME
 
-/// The flags that were typed, by [`Flag::name`]. A switch has the value `true`.
-pub type Given = BTreeMap<String, Sourced<String>>;
+pub use NodeContext as Context; // OLD NAME
 
 /// A flag of `accelerate launch` that torchrun does not have.
 #[derive(Clone, Debug)]
 pub struct Flag {
     /// With underscores, and without the leading dashes.
     pub name: &'static str,
-    /// What to call its value in the help. `None` for a switch.
+    /// The name of its value in the help. `None` for a switch.
     pub value_name: Option<&'static str>,
     pub choices: &'static [&'static str],
     pub help: String,
-    /// `None` for a flag that is only there to be refused or reported, which the help leaves out.
+    /// `None` hides the flag from the help. Such a flag is parsed only to give an error or a warning.
     pub heading: Option<&'static str>,
 }
 

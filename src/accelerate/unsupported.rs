@@ -1,32 +1,34 @@
-//! The jobs that accelerate hands to other platforms and launchers.
+//! The jobs that accelerate runs through other platforms and launchers.
 
 use super::choices::Choices;
-use super::route::Route;
+use super::method::LaunchMethod;
 use super::table::Scope;
 use super::value::quoted;
 use crate::model::environment::Environment;
 use crate::model::finding::{Finding, codes};
 
 codes! {
-    /// The job is for TPUs, Amazon SageMaker or another vendor's accelerators. gpulaunch starts workers
-    /// on the machine that it runs on, on NVIDIA GPUs or CPUs. Keep `accelerate launch` for this job, or
-    /// change the config to `LOCAL_MACHINE` and `MULTI_GPU` to run it on NVIDIA GPUs.
+    /// The job is for TPUs, Amazon SageMaker or another vendor's accelerators. gpulaunch starts workers only
+    /// on the local machine, on NVIDIA GPUs or CPUs. Keep using `accelerate launch` for this job, or change
+    /// the config to `LOCAL_MACHINE` and `MULTI_GPU` to run it on NVIDIA GPUs.
     PLATFORM = "unsupported-platform", Config, Job;
 
-    /// The job has accelerate reach other machines through a host file, with DeepSpeed's ssh or MPI
-    /// launchers or with `mpirun`. gpulaunch does not log in to other machines. Start it on each one with
-    /// that machine's `--machine_rank`, or run it inside a SLURM allocation, where it calls `srun` itself.
+    /// The job asks accelerate to start processes on the other machines in a host file, with DeepSpeed's ssh
+    /// or MPI launchers or with `mpirun`. gpulaunch does not log in to other machines. Start gpulaunch on
+    /// each machine with that machine's `--machine_rank`, or run it inside a SLURM allocation, where it calls
+    /// `srun` itself.
     LAUNCHER = "unsupported-launcher", Config, Job;
 
-    /// accelerate would hand this job of several machines to the `deepspeed` command. gpulaunch starts
-    /// it as `deepspeed_multinode_launcher: standard` does, with the same ranks and settings. It reads no
-    /// host file or `.deepspeed_env`, and adds no `--local_rank` argument: scripts read `LOCAL_RANK`.
+    /// accelerate would run this multi-node job with the `deepspeed` command. gpulaunch starts it in the same
+    /// way as `deepspeed_multinode_launcher: standard`, with the same ranks and settings. It does not read a
+    /// host file or `.deepspeed_env`, and it adds no `--local_rank` argument: the script must read
+    /// `LOCAL_RANK`.
     REPLACED = "deepspeed-launcher-replaced", Config, Job;
 }
 
-pub fn platform(choices: &Choices, route: &Route) -> Option<Finding> {
+pub fn platform(choices: &Choices, method: &LaunchMethod) -> Option<Finding> {
     let file_type =
-        choices.get("distributed_type").filter(|_| !route.is_from_a_flag).map(|kind| kind.text.as_str());
+        choices.get("distributed_type").filter(|_| !method.is_from_a_flag).map(|kind| kind.text.as_str());
     let (name, what) = match file_type {
         _ if choices.is("compute_environment", "AMAZON_SAGEMAKER").is_some() => {
             ("compute_environment", "Amazon SageMaker")
@@ -47,16 +49,16 @@ pub fn platform(choices: &Choices, route: &Route) -> Option<Finding> {
     };
     let choice = choices.get(name)?;
     let message = format!("{} asks for {what}, which gpulaunch does not support", choice.named(name));
-    let hint = format!("keep `accelerate launch` for this job; to run on NVIDIA GPUs here, {instead}");
+    let hint = format!("keep using `accelerate launch` for this job; to run on NVIDIA GPUs here, {instead}");
     Some(PLATFORM.error(message, hint).about(&choice.source))
 }
 
-pub fn launcher(choices: &Choices, route: &Route, environment: &Environment) -> Option<Finding> {
-    if route.applies(Scope::DeepSpeed) && choices.number("num_machines").is_some_and(|machines| machines > 1)
+pub fn launcher(choices: &Choices, method: &LaunchMethod, environment: &Environment) -> Option<Finding> {
+    if method.applies(Scope::DeepSpeed) && choices.number("num_machines").is_some_and(|machines| machines > 1)
     {
         return deepspeed_launcher(choices, environment.non_empty("SLURM_JOB_ID").is_some());
     }
-    let hostfile = choices.get("mpirun_hostfile").filter(|_| route.applies(Scope::Simple))?;
+    let hostfile = choices.get("mpirun_hostfile").filter(|_| method.applies(Scope::Simple))?;
     let message =
         format!("{} asks for `mpirun`, which gpulaunch does not call", hostfile.named("mpirun_hostfile"));
     let hint =
@@ -83,12 +85,12 @@ fn deepspeed_launcher(choices: &Choices, is_under_slurm: bool) -> Option<Finding
         );
         return Some(LAUNCHER.error(message, hint).about(source));
     }
-    // With neither key, `deepspeed` has no hosts to log in to: each machine is being started already.
+    // Without either key, `deepspeed` has no hosts to log in to, so the user already starts each machine.
     let (cause, source) = chosen(KEY).or(chosen("deepspeed_hostfile"))?;
     let asks = format!("{cause} asks for DeepSpeed's {} launcher", quoted(launcher));
     let finding = if launcher == "nossh" {
         let message = format!("{asks}; gpulaunch starts the same ranks, but adds no `--local_rank` argument");
-        REPLACED.warning(message, format!("have the script read LOCAL_RANK, and {STANDARD}"))
+        REPLACED.warning(message, format!("read LOCAL_RANK in the script, and {STANDARD}"))
     } else if is_under_slurm {
         REPLACED.note(format!("{asks}; gpulaunch uses the nodes of the SLURM allocation instead"), "")
     } else {

@@ -1,30 +1,30 @@
-//! A config's values as Python sees them, since Python's `str` is what the workers receive.
+//! A config's values as Python objects, because the workers receive the result of Python's `str`.
 
 use std::fmt;
 
 use crate::text;
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Value {
+pub enum ConfigValue {
     Null,
     Bool(bool),
     Int(i128),
     Float(f64),
     Text(String),
-    List(Vec<Value>),
-    Map(Vec<Entry>),
+    List(Vec<ConfigValue>),
+    Map(Vec<ConfigEntry>),
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Entry {
+pub struct ConfigEntry {
     pub key: String,
     pub line: Option<usize>,
-    pub value: Value,
+    pub value: ConfigValue,
 }
 
-impl Value {
-    /// The words that accelerate's workers take for true and false.
-    pub fn truth(&self) -> Option<bool> {
+impl ConfigValue {
+    /// The boolean that accelerate's workers read from this value.
+    pub fn boolean(&self) -> Option<bool> {
         match self.to_string().trim().to_lowercase().as_str() {
             "true" | "t" | "yes" | "y" | "on" | "1" => Some(true),
             "false" | "f" | "no" | "n" | "off" | "0" => Some(false),
@@ -32,8 +32,8 @@ impl Value {
         }
     }
 
-    /// A whole number, however it is written: `8`, `'8'`, `8.0`, `1e8`.
-    pub fn whole(&self) -> Option<i128> {
+    /// A whole number in any notation: `8`, `'8'`, `8.0`, `1e8`.
+    pub fn integer(&self) -> Option<i128> {
         const EXACT_BELOW: f64 = 9e15;
         let number = self.number().filter(|number| number.fract() == 0.0 && number.abs() < EXACT_BELOW);
         number.map(|number| number as i128)
@@ -51,7 +51,7 @@ impl Value {
     }
 }
 
-impl fmt::Display for Value {
+impl fmt::Display for ConfigValue {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Null => f.write_str("None"),
@@ -69,7 +69,7 @@ impl fmt::Display for Value {
     }
 }
 
-/// Rust's `Debug` picks the same digits and notation as Python, but pads no exponent.
+/// Rust's `Debug` uses the same digits and notation as Python, but does not pad the exponent.
 fn python_float(number: f64) -> String {
     let rust = format!("{number:?}").to_lowercase();
     match rust.split_once('e').map(|(digits, exponent)| (digits, exponent.parse::<i32>())) {
@@ -80,8 +80,8 @@ fn python_float(number: f64) -> String {
 
 /// A user's key or value in backticks, safe to print and short enough for a message.
 pub fn quoted(text: &str) -> String {
-    const LONGEST: usize = 80;
-    match text.char_indices().nth(LONGEST) {
+    const MAX_CHARACTERS: usize = 80;
+    match text.char_indices().nth(MAX_CHARACTERS) {
         Some((end, _)) => format!("`{}...`", text::printable(&text[..end])),
         None => format!("`{}`", text::printable(text)),
     }
@@ -96,7 +96,7 @@ mod tests {
         let cases =
             [(1.0, "1.0"), (0.0001, "0.0001"), (1.5e-5, "1.5e-05"), (1e8, "100000000.0"), (1e16, "1e+16")];
         for (number, python) in cases {
-            assert_eq!(Value::Float(number).to_string(), python);
+            assert_eq!(ConfigValue::Float(number).to_string(), python);
         }
     }
 

@@ -1,59 +1,63 @@
-//! The variables that `accelerate launch` would give the workers, beside torchrun's.
+//! The variables that `accelerate launch` would give the workers, in addition to torchrun's variables.
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use super::route::Strategy;
-use super::settings::{Settings, release};
-use super::table::{GROUPS, Group, Key, Scope};
+use super::method::Strategy;
+use super::settings::{AccelerateSettings, release};
+use super::table::{GROUPS, Key, KeyGroup, Scope};
 use crate::model::environment::{Environment, Variables};
 use crate::model::source::{Source, Sourced};
 
 /// Before this driver, peer-to-peer transfers between RTX 40 cards are broken.
 pub const FIRST_DRIVER_FOR_RTX_40: [u32; 3] = [550, 40, 7];
+/// accelerate's workers require these variables on a machine that has this problem.
+pub const RTX_40_VARIABLES: [&str; 2] = ["NCCL_P2P_DISABLE", "NCCL_IB_DISABLE"];
 
-/// What is known only once the machine has been looked at.
+/// The inputs that are known only after the machine has been inspected.
 #[derive(Clone, Copy, Debug)]
-pub struct Context<'a> {
+pub struct NodeContext<'a> {
     pub environment: &'a Environment,
     pub working_directory: &'a Path,
-    /// The workers on this machine.
+    /// The number of workers on this machine.
     pub local_workers: u32,
     pub world_size: u32,
-    /// They get torchrun's variables too.
+    /// Whether the workers also get torchrun's variables.
     pub is_ranked: bool,
     pub physical_cores: Option<u32>,
-    /// Of the visible GPUs.
+    /// The names of the visible GPUs.
     pub gpu_names: &'a [&'a str],
     pub driver_version: Option<&'a str>,
 }
 
 #[derive(Default)]
-struct Output(Variables);
+struct VariableWriter(Variables);
 
-impl Output {
+impl VariableWriter {
     fn set(&mut self, name: &str, value: impl Into<OsString>, source: Option<&Source>) {
         self.0.insert(name.to_owned(), source.cloned().unwrap_or(Source::Default).gave(value.into()));
     }
 }
 
-impl Settings {
-    /// They go over torchrun's variables, and over what the workers inherit.
-    pub fn variables(&self, context: &Context<'_>) -> Variables {
-        let mut output = Output::default();
-        if self.route.applies(Scope::DeepSpeed) {
+impl AccelerateSettings {
+    /// These variables override torchrun's variables and the inherited environment.
+    pub fn variables(&self, context: &NodeContext<'_>) -> Variables {
+        let mut output = VariableWriter::default();
+        if self.method.applies(Scope::DeepSpeed) {
             self.deepspeed(context, &mut output);
         } else {
             self.default_threads(context, &mut output);
         }
-        for group in GROUPS.iter().filter(|group| self.route.applies(group.scope)) {
+        for group in GROUPS.iter().filter(|group| self.method.applies(group.scope)) {
             self.group(group, &mut output);
         }
-        if self.route.is_simple() || (self.route.strategy == Strategy::Open && context.world_size == 1) {
+        if self.method.is_simple()
+            || (self.method.strategy == Strategy::Unspecified && context.world_size == 1)
+        {
             self.simple(context, &mut output);
         } else if self.has_rtx_40_fault(context) {
-            for name in ["NCCL_P2P_DISABLE", "NCCL_IB_DISABLE"] {
+            for name in RTX_40_VARIABLES {
                 if !context.environment.contains(name) {
                     output.set(name, "1", Some(&Source::Driver));
                 }
@@ -68,9 +72,9 @@ impl Settings {
         output.0
     }
 
-    fn group(&self, group: &Group, output: &mut Output) {
-        if let Some(name) = group.announced_by {
-            output.set(name, "true", self.route.source.as_ref());
+    fn group(&self, group: &KeyGroup, output: &mut VariableWriter) {
+        if let Some(name) = group.enabled_variable {
+            output.set(name, "true", self.method.source.as_ref());
         }
         for key in group.keys {
             let Some(Sourced { value, source }) = self.delivered(key) else { continue };
@@ -86,7 +90,7 @@ impl Settings {
         }
     }
 
-    /// Defaults are passed on too, since the workers' own differ from the launcher's.
+    /// Defaults are passed too, because accelerate's workers and its launcher have different defaults.
     fn delivered(&self, key: &Key) -> Option<Sourced<String>> {
         if key.needs.is_some_and(|size| self.choices.number(size).unwrap_or(1) <= 1) {
             return None;
@@ -98,7 +102,7 @@ impl Settings {
         Some(if key.lower_case { text.map(|text| text.to_lowercase()) } else { text })
     }
 
-    fn simple(&self, context: &Context<'_>, output: &mut Output) {
+    fn simple(&self, context: &NodeContext<'_>, output: &mut VariableWriter) {
         output.set(
             "ACCELERATE_USE_CPU",
             if self.cpu.is_some() { "True" } else { "False" },
@@ -108,7 +112,7 @@ impl Settings {
             output.set("KMP_AFFINITY", "granularity=fine,compact,1,0", Some(source));
             output.set("KMP_BLOCKTIME", "1", Some(source));
         }
-        // A script that starts its own processes finds their meeting place here.
+        // A script that starts its own processes reads their rendezvous address from these variables.
         let several = |name| self.choices.number(name).is_some_and(|count| count > 1);
         if !context.is_ranked && (several("num_processes") || several("num_machines")) {
             for (name, key, default) in [
@@ -125,21 +129,21 @@ impl Settings {
         }
     }
 
-    fn default_threads(&self, context: &Context<'_>, output: &mut Output) {
+    fn default_threads(&self, context: &NodeContext<'_>, output: &mut VariableWriter) {
         let inherited = context.environment.non_empty("OMP_NUM_THREADS");
         let shares_the_cores = self.choices.on(if self.has_config { "use_cpu" } else { "cpu" });
-        let sharers = match (&self.unranked, self.choices.number("num_processes")) {
+        let processes = match (&self.unranked, self.choices.number("num_processes")) {
             (Some(_), Some(total)) => total / self.choices.number("num_machines").unwrap_or(1),
             _ => context.local_workers,
         };
-        let share = shares_the_cores.and(context.physical_cores).map_or(1, |cores| cores / sharers.max(1));
+        let share = shares_the_cores.and(context.physical_cores).map_or(1, |cores| cores / processes.max(1));
         if inherited.is_none() || (inherited.as_deref() == Some("0") && share > 1) {
             output.set("OMP_NUM_THREADS", share.max(1).to_string(), shares_the_cores);
         }
     }
 
-    fn deepspeed(&self, context: &Context<'_>, output: &mut Output) {
-        let source = self.route.source.as_ref();
+    fn deepspeed(&self, context: &NodeContext<'_>, output: &mut VariableWriter) {
+        let source = self.method.source.as_ref();
         output.set("ACCELERATE_CONFIG_DS_FIELDS", self.deepspeed_fields.join(","), source);
         let inherited = context.environment.get_os("PYTHONPATH").unwrap_or_default().as_bytes();
         let mut paths: Vec<_> =
@@ -148,9 +152,9 @@ impl Settings {
         output.set("PYTHONPATH", OsStr::from_bytes(&paths.join(&b':')), source);
     }
 
-    /// The workers count the machine's cards whatever the mask, and stop unless both variables are
-    /// set. Under a mask, then, one visible card is reason enough.
-    fn has_rtx_40_fault(&self, context: &Context<'_>) -> bool {
+    /// The workers count all cards of the machine, ignoring the mask, and stop unless both variables are set.
+    /// So if there is a mask, one visible card is enough to need the variables.
+    fn has_rtx_40_fault(&self, context: &NodeContext<'_>) -> bool {
         let is_masked = self.gpu_ids.is_some() || context.environment.contains("CUDA_VISIBLE_DEVICES");
         (context.gpu_names.len() > 1 || is_masked)
             && context.gpu_names.iter().any(|name| name.contains("RTX 40"))

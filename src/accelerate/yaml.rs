@@ -1,23 +1,24 @@
-//! YAML and JSON text to a [`Value`], as PyYAML would read it. The only file that knows serde_yaml.
+//! Parses YAML and JSON into a [`ConfigValue`], as PyYAML would. This is the only file that uses serde_yaml.
 //!
-//! serde_yaml reads YAML 1.2 and gives positions only in errors. But it lends out scalars as slices
-//! of the input, so their address gives the line, and the byte before them shows any quote.
+//! serde_yaml reads YAML 1.2 and gives positions only in errors. But it returns scalars as slices of the
+//! input. The address of a slice gives its line, and the byte before it shows whether it is quoted.
 
 use std::cell::Cell;
 use std::fmt;
 
 use serde::de::{self, DeserializeSeed, Deserializer, MapAccess, SeqAccess, Visitor};
 
-use super::value::{Entry, Value};
+use super::value::{ConfigEntry, ConfigValue};
 
-/// The parser cannot be stopped, so its work is bounded beforehand. That is the number of tokens, which
-/// need punctuation, times the depth of brackets, which their number bounds whatever the quoting.
-const MOST_PUNCTUATION: usize = 10_000;
-const MOST_BRACKETS: usize = 200;
-const DEEPEST: usize = 16;
-/// These two count what aliases expand to.
-const MOST_VALUES: usize = 5_000;
-const MOST_TEXT: usize = 2 << 20;
+/// The parser cannot be interrupted, so its work is limited before it starts. The work is the number of
+/// tokens times the nesting depth of brackets. The number of punctuation marks limits the first, and the
+/// number of brackets limits the second, however the text is quoted.
+const MAX_PUNCTUATION: usize = 10_000;
+const MAX_BRACKETS: usize = 200;
+const MAX_DEPTH: usize = 16;
+/// These two limits apply after aliases are expanded.
+const MAX_VALUES: usize = 5_000;
+const MAX_TEXT_BYTES: usize = 2 << 20;
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct SyntaxError {
@@ -25,7 +26,7 @@ pub struct SyntaxError {
     pub cause: String,
 }
 
-pub fn parse(text: &str) -> Result<Value, SyntaxError> {
+pub fn parse(text: &str) -> Result<ConfigValue, SyntaxError> {
     limit_work(text)?;
     let document = Document {
         text,
@@ -34,16 +35,16 @@ pub fn parse(text: &str) -> Result<Value, SyntaxError> {
         bytes: Cell::new(0),
         refusal: Cell::new(None),
     };
-    let root = Node { document: &document, depth: 0 };
+    let root = NodeVisitor { document: &document, depth: 0 };
     root.deserialize(serde_yaml::Deserializer::from_str(text)).map_err(|error| SyntaxError {
         line: error.location().map(|location| location.line()),
-        // serde_yaml would put the whole path of keys in front of our own words.
+        // serde_yaml would put the whole path of keys before our message.
         cause: document.refusal.get().map_or_else(|| error.to_string(), str::to_owned),
     })
 }
 
 fn limit_work(text: &str) -> Result<(), SyntaxError> {
-    // After a quote or one of YAML's other line ends, what looks like a comment may be none.
+    // A line that starts with `#` may not be a comment if it contains a quote or another YAML line ending.
     let is_comment = |line: &str| {
         line.trim_start().starts_with('#') && !line.contains(['"', '\'', '\u{85}', '\u{2028}', '\u{2029}'])
     };
@@ -55,8 +56,8 @@ fn limit_work(text: &str) -> Result<(), SyntaxError> {
                 b',' | b':' | b'-' | b'?' | b'%' | b'!' => punctuation += 1,
                 _ => continue,
             }
-            if brackets > MOST_BRACKETS || punctuation > MOST_PUNCTUATION {
-                let cause = "it is nested too deeply, or has far more values than a config holds".to_owned();
+            if brackets > MAX_BRACKETS || punctuation > MAX_PUNCTUATION {
+                let cause = "it is nested too deeply, or has far more values than a normal config".to_owned();
                 return Err(SyntaxError { line: Some(index + 1), cause });
             }
         }
@@ -94,10 +95,10 @@ impl Document<'_> {
 
     fn keep<E: de::Error>(&self, text: &str) -> Result<String, E> {
         self.bytes.set(self.bytes.get() + text.len());
-        if self.bytes.get() > MOST_TEXT {
-            self.refuse("its aliases expand to far more text than a config holds")
+        if self.bytes.get() > MAX_TEXT_BYTES {
+            self.refuse("its aliases expand to far more text than a normal config has")
         } else if text.contains(['\0', char::REPLACEMENT_CHARACTER]) {
-            self.refuse("this value holds a zero byte, or bytes that are not UTF-8")
+            self.refuse("this value contains a zero byte, or bytes that are not UTF-8")
         } else {
             Ok(text.to_owned())
         }
@@ -105,100 +106,100 @@ impl Document<'_> {
 }
 
 #[derive(Clone, Copy)]
-struct Node<'d> {
+struct NodeVisitor<'d> {
     document: &'d Document<'d>,
     depth: usize,
 }
 
-impl Node<'_> {
+impl NodeVisitor<'_> {
     fn child<E: de::Error>(self) -> Result<Self, E> {
         let document = self.document;
         document.values.set(document.values.get() + 1);
-        if self.depth >= DEEPEST {
+        if self.depth >= MAX_DEPTH {
             document.refuse("it is nested too deeply")
-        } else if document.values.get() > MOST_VALUES {
-            document.refuse("with its aliases expanded, it has far more values than a config holds")
+        } else if document.values.get() > MAX_VALUES {
+            document.refuse("with its aliases expanded, it has far more values than a normal config")
         } else {
             Ok(Self { document, depth: self.depth + 1 })
         }
     }
 }
 
-impl<'de> DeserializeSeed<'de> for Node<'_> {
-    type Value = Value;
+impl<'de> DeserializeSeed<'de> for NodeVisitor<'_> {
+    type Value = ConfigValue;
 
-    fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<Value, D::Error> {
+    fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<ConfigValue, D::Error> {
         deserializer.deserialize_any(self)
     }
 }
 
 macro_rules! visit_scalars {
     ($($method:ident($($argument:ident: $type:ty)?) => $value:expr;)+) => {$(
-        fn $method<E: de::Error>(self $(, $argument: $type)?) -> Result<Value, E> {
+        fn $method<E: de::Error>(self $(, $argument: $type)?) -> Result<ConfigValue, E> {
             Ok($value)
         }
     )+};
 }
 
-impl<'de> Visitor<'de> for Node<'_> {
-    type Value = Value;
+impl<'de> Visitor<'de> for NodeVisitor<'_> {
+    type Value = ConfigValue;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("a value")
     }
 
     visit_scalars! {
-        visit_unit() => Value::Null;
-        visit_none() => Value::Null;
-        visit_bool(value: bool) => Value::Bool(value);
-        visit_i64(value: i64) => Value::Int(value.into());
-        visit_u64(value: u64) => Value::Int(value.into());
-        visit_i128(value: i128) => Value::Int(value);
-        visit_u128(value: u128) => Value::Text(value.to_string());
-        visit_f64(value: f64) => Value::Float(value);
+        visit_unit() => ConfigValue::Null;
+        visit_none() => ConfigValue::Null;
+        visit_bool(value: bool) => ConfigValue::Bool(value);
+        visit_i64(value: i64) => ConfigValue::Int(value.into());
+        visit_u64(value: u64) => ConfigValue::Int(value.into());
+        visit_i128(value: i128) => ConfigValue::Int(value);
+        visit_u128(value: u128) => ConfigValue::Text(value.to_string());
+        visit_f64(value: f64) => ConfigValue::Float(value);
     }
 
-    fn visit_str<E: de::Error>(self, text: &str) -> Result<Value, E> {
-        self.document.keep(text).map(Value::Text)
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<ConfigValue, E> {
+        self.document.keep(text).map(ConfigValue::Text)
     }
 
-    fn visit_borrowed_str<E: de::Error>(self, text: &'de str) -> Result<Value, E> {
+    fn visit_borrowed_str<E: de::Error>(self, text: &'de str) -> Result<ConfigValue, E> {
         let typed = if self.document.is_quoted(text) { None } else { yaml_1_1(text) };
         typed.map_or_else(|| self.visit_str(text), Ok)
     }
 
-    fn visit_enum<A: de::EnumAccess<'de>>(self, _: A) -> Result<Value, A::Error> {
+    fn visit_enum<A: de::EnumAccess<'de>>(self, _: A) -> Result<ConfigValue, A::Error> {
         self.document.refuse("a value that starts with `!` is a YAML tag, which accelerate does not read")
     }
 
-    fn visit_seq<A: SeqAccess<'de>>(self, mut access: A) -> Result<Value, A::Error> {
+    fn visit_seq<A: SeqAccess<'de>>(self, mut access: A) -> Result<ConfigValue, A::Error> {
         let mut items = Vec::new();
         while let Some(item) = access.next_element_seed(self.child()?)? {
             items.push(item);
         }
-        Ok(Value::List(items))
+        Ok(ConfigValue::List(items))
     }
 
-    fn visit_map<A: MapAccess<'de>>(self, mut access: A) -> Result<Value, A::Error> {
+    fn visit_map<A: MapAccess<'de>>(self, mut access: A) -> Result<ConfigValue, A::Error> {
         let (mut merged, mut own) = (Vec::new(), Vec::new());
-        while let Some((key, line)) = access.next_key_seed(KeyOf(self.document))? {
+        while let Some((key, line)) = access.next_key_seed(KeyVisitor(self.document))? {
             let value = access.next_value_seed(self.child()?)?;
             if key != "<<" {
-                own.push(Entry { key, line, value });
+                own.push(ConfigEntry { key, line, value });
             } else if let Some(entries) = entries_to_merge(value) {
                 merged.extend(entries);
             } else {
                 return self.document.refuse("`<<` takes a mapping or a list of mappings");
             }
         }
-        Ok(Value::Map(last_wins(merged.into_iter().chain(own))))
+        Ok(ConfigValue::Map(last_wins(merged.into_iter().chain(own))))
     }
 }
 
 /// Reads a key as it was written, with its line.
-struct KeyOf<'d>(&'d Document<'d>);
+struct KeyVisitor<'d>(&'d Document<'d>);
 
-impl<'de> DeserializeSeed<'de> for KeyOf<'_> {
+impl<'de> DeserializeSeed<'de> for KeyVisitor<'_> {
     type Value = (String, Option<usize>);
 
     fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<Self::Value, D::Error> {
@@ -206,7 +207,7 @@ impl<'de> DeserializeSeed<'de> for KeyOf<'_> {
     }
 }
 
-impl Visitor<'_> for KeyOf<'_> {
+impl Visitor<'_> for KeyVisitor<'_> {
     type Value = (String, Option<usize>);
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -218,32 +219,32 @@ impl Visitor<'_> for KeyOf<'_> {
     }
 }
 
-/// The bare words that are text in YAML 1.2, but booleans or numbers to PyYAML.
-fn yaml_1_1(word: &str) -> Option<Value> {
+/// Unquoted words that are text in YAML 1.2, but that PyYAML reads as booleans or numbers.
+fn yaml_1_1(word: &str) -> Option<ConfigValue> {
     match word {
-        "yes" | "Yes" | "YES" | "on" | "On" | "ON" => Some(Value::Bool(true)),
-        "no" | "No" | "NO" | "off" | "Off" | "OFF" => Some(Value::Bool(false)),
+        "yes" | "Yes" | "YES" | "on" | "On" | "ON" => Some(ConfigValue::Bool(true)),
+        "no" | "No" | "NO" | "off" | "Off" | "OFF" => Some(ConfigValue::Bool(false)),
         _ if word.starts_with(|c: char| c.is_ascii_digit()) => {
             let radix = if word.starts_with('0') { 8 } else { 10 };
-            i128::from_str_radix(&word.replace('_', ""), radix).ok().map(Value::Int)
+            i128::from_str_radix(&word.replace('_', ""), radix).ok().map(ConfigValue::Int)
         }
         _ => None,
     }
 }
 
-/// In the order in which they apply: of several mappings the first wins, so it comes last.
-fn entries_to_merge(value: Value) -> Option<Vec<Entry>> {
+/// Returns the entries in the order to apply them. The first mapping has priority, so it is applied last.
+fn entries_to_merge(value: ConfigValue) -> Option<Vec<ConfigEntry>> {
     match value {
-        Value::Map(entries) => Some(entries),
-        Value::List(maps) => {
+        ConfigValue::Map(entries) => Some(entries),
+        ConfigValue::List(maps) => {
             Some(maps.into_iter().rev().map(entries_to_merge).collect::<Option<Vec<_>>>()?.concat())
         }
         _ => None,
     }
 }
 
-/// As in a Python dict, a repeated key keeps its first place and takes its last value.
-fn last_wins(entries: impl Iterator<Item = Entry>) -> Vec<Entry> {
+/// As in a Python dict, a repeated key keeps its first position and gets its last value.
+fn last_wins(entries: impl Iterator<Item = ConfigEntry>) -> Vec<ConfigEntry> {
     let mut places = std::collections::HashMap::new();
     let mut kept = Vec::new();
     for entry in entries {
@@ -278,8 +279,8 @@ mod tests {
     }
 
     #[test]
-    fn a_key_has_the_line_of_the_value_that_won() {
-        let Value::Map(entries) = parse("# é\na: 1\n\n'b': 2\n<<:\n  c: 3\na: 4\n").unwrap() else {
+    fn a_repeated_key_has_the_line_of_the_value_that_is_used() {
+        let ConfigValue::Map(entries) = parse("# é\na: 1\n\n'b': 2\n<<:\n  c: 3\na: 4\n").unwrap() else {
             panic!()
         };
         let lines: Vec<_> = entries.iter().map(|entry| (entry.key.as_str(), entry.line.unwrap())).collect();
@@ -287,7 +288,7 @@ mod tests {
     }
 
     #[test]
-    fn what_would_take_long_or_much_memory_is_refused() {
+    fn input_that_needs_too_much_time_or_memory_is_refused() {
         let doubling = (0..40).map(|n| format!("a{0}: &a{0} [*a{n}, *a{n}, *a{n}, *a{n}]\n", n + 1));
         let cases = [
             ("[".repeat(20_000), "nested too deeply"),

@@ -5,18 +5,18 @@ use crate::model::finding::{Finding, codes};
 use crate::plan::LAUNCH_BLOCKING;
 
 codes! {
-    /// The driver acts on `CUDA_LAUNCH_BLOCKING=1` alone. It passes over `true`, `yes`, `2` and a
-    /// quoted `"1"` in silence, so CUDA errors would still name the wrong line. Set it to `1`, or pass
-    /// `--launch-blocking`.
+    /// The driver recognises only `CUDA_LAUNCH_BLOCKING=1`. It silently ignores `true`, `yes`, `2` and a
+    /// quoted `"1"`, so CUDA errors would still be reported at the wrong line. Set the variable to `1`, or
+    /// pass `--launch-blocking`.
     LAUNCH_BLOCKING_IGNORED = "launch-blocking-ignored", Environment, Job;
 
-    /// `CUDA_LAUNCH_BLOCKING=1` is inherited, so every kernel is waited for. That helps to find a CUDA
-    /// error, but it slows training and can hang NCCL. Unset it once the error is found. Passing
-    /// `--launch-blocking` says that it is meant.
+    /// `CUDA_LAUNCH_BLOCKING=1` is inherited, so the program waits for every kernel to finish. That helps to
+    /// find a CUDA error, but it slows training and can make NCCL hang. Unset the variable after you find the
+    /// error. If you set it on purpose, pass `--launch-blocking`.
     LAUNCH_BLOCKING_LEFT_ON = "launch-blocking-left-on", Environment, Job;
 }
 
-/// The driver passes over these too, which is what their author wanted.
+/// The driver also ignores these values, but the user meant "off", so there is nothing to report.
 const MEANT_AS_OFF: [&str; 5] = ["", "0", "false", "no", "off"];
 
 pub fn inherited(Case { request, plan, .. }: Case<'_>) -> Option<Finding> {
@@ -32,7 +32,7 @@ pub fn inherited(Case { request, plan, .. }: Case<'_>) -> Option<Finding> {
         )
     } else {
         LAUNCH_BLOCKING_IGNORED.warning(
-            format!("{LAUNCH_BLOCKING}=`{value}` does nothing: the driver acts on `1` alone"),
+            format!("{LAUNCH_BLOCKING}=`{value}` has no effect: the driver recognises only `1`"),
             format!("use `{LAUNCH_BLOCKING}=1`, or pass `--launch-blocking`"),
         )
     };

@@ -1,4 +1,4 @@
-//! `CUDA_VISIBLE_DEVICES` and `gpu_ids`: what was written against what the driver makes of it.
+//! Compares what the user wrote in `CUDA_VISIBLE_DEVICES` or `gpu_ids` with how the driver reads it.
 
 use super::Case;
 use crate::facts::gpu::{Device, Driver};
@@ -8,28 +8,32 @@ use crate::model::mask::{self, Entry, Skipped};
 use crate::model::source::{Source, Sourced};
 use crate::text::{count, join};
 
+pub use check_value as as_written; // OLD NAME
+pub use outside_inherited as against_inherited; // OLD NAME
+
 codes! {
-    /// The driver reads `CUDA_VISIBLE_DEVICES`, which `gpu_ids` becomes, as indices or UUIDs with
-    /// commas between. It drops the rest of an entry such as `0-3` or `0 1`, and stops at one such as
-    /// `[0`, `all` or `"0"`, without a word. Use the corrected value in the hint.
+    /// The driver reads `CUDA_VISIBLE_DEVICES` (which `gpu_ids` sets) as a comma-separated list of indices or
+    /// UUIDs. In an entry such as `0-3` or `0 1`, it reads only the first number. At an entry such as `[0`,
+    /// `all` or `"0"`, it stops reading. It reports no error in either case. Use the corrected value in the
+    /// hint.
     MASK_MISREAD = "mask-misread", Environment, Job;
 
-    /// The mask names a GPU that this machine does not have, and the driver drops it with all that
-    /// follow. Indices count from 0, and in a container from its own first GPU. Use the corrected
-    /// value in the hint, or `--fit` to go on with those that are there.
+    /// The mask names a GPU that this machine does not have, so the driver ignores that entry and all later
+    /// entries. Indices start at 0, and in a container 0 is the container's first GPU. Use the corrected
+    /// value in the hint, or pass `--fit` to continue with the available GPUs.
     MASK_MISSING_GPU = "mask-missing-gpu", Environment, Job;
 
     /// The mask names a GPU twice. That makes `cuInit` fail, which torch reports as "invalid device
     /// ordinal". Name each GPU once.
     MASK_REPEATS_GPU = "mask-repeats-gpu", Environment, Job;
 
-    /// The mask is empty or `-1`, which hides every GPU, and the job asks for GPUs. Unset it, or say
-    /// that the job is for CPUs with `--cpu`.
+    /// The mask is empty or `-1`, which hides every GPU, but the job needs GPUs. Unset the mask, or pass
+    /// `--cpu` to run on CPUs.
     GPUS_HIDDEN = "gpus-hidden", Environment, Job;
 
-    /// `gpu_ids` replaces `CUDA_VISIBLE_DEVICES`; it does not index into it. Here it names GPUs that
-    /// the inherited mask leaves out. Where a scheduler set that mask they belong to another job, and
-    /// this is an error. `--gpu_ids all` keeps the inherited mask.
+    /// `gpu_ids` replaces `CUDA_VISIBLE_DEVICES`; its numbers are not positions in that list. In this job,
+    /// `gpu_ids` names GPUs that are not in the inherited mask. If a scheduler set that mask, these GPUs
+    /// belong to another job, and this finding is an error. `--gpu_ids all` keeps the inherited mask.
     GPU_IDS_OUTSIDE_MASK = "gpu-ids-outside-mask", Environment, Job;
 }
 
@@ -37,7 +41,7 @@ fn mask_in_use<'a>(case: Case<'a>) -> Option<&'a Sourced<String>> {
     case.request.shape.mask.as_ref().filter(|_| case.plan.on_gpus)
 }
 
-/// The mask as it stands in a message.
+/// The mask and its source, for use in a message.
 pub fn described(mask: &Sourced<String>) -> String {
     match &mask.source {
         Source::Variable { name } => format!("{name}=`{}`", mask.value),
@@ -45,7 +49,7 @@ pub fn described(mask: &Sourced<String>) -> String {
     }
 }
 
-pub fn as_written(case: Case<'_>) -> Option<Finding> {
+pub fn check_value(case: Case<'_>) -> Option<Finding> {
     let (mask, environment) = (mask_in_use(case)?, &case.request.environment);
     if mask::hides_on_purpose(&mask.value) {
         let hint = format!("{}, or pass `--cpu` to run on CPUs", correction(&mask.source, &[], environment));
@@ -55,47 +59,49 @@ pub fn as_written(case: Case<'_>) -> Option<Finding> {
     }
 
     let gpus = &case.facts.gpus;
-    // A machine that shows no GPU even without the mask has a finding of its own.
+    // If the machine has no GPU even without the mask, another check reports that.
     let machine = gpus.unmasked.as_ref().filter(|machine| machine.count().is_some_and(|count| count > 0));
     let shown = gpus.visible.count().filter(|shown| *shown > 0).unwrap_or_else(|| match machine {
         Some(_) => 0,
-        None => mask::shows_among(&mask.value, u32::MAX),
+        None => mask::count_visible(&mask.value, u32::MAX),
     }) as usize;
-    // With no mask the driver shows some MIG instances only, so its list cannot tell that one is absent.
+    // Without a mask the driver lists only some MIG instances, so an unlisted instance may still exist.
     let machine = machine
         .filter(|machine| !(mask.value.contains("MIG-") && machine.devices().iter().any(Device::is_mig)));
-    let (code, reason) = trouble(&mask.value, shown, machine)?;
+    let (code, reason) = find_problem(&mask.value, shown, machine)?;
 
-    let meant = mask::meant(&mask.value);
+    let intended = mask::intended(&mask.value);
     let is_well_formed = !std::ptr::eq(code, &MASK_REPEATS_GPU) && mask::read(&mask.value).skipped.is_none();
-    let absent =
-        machine.map_or(0, |machine| meant.iter().filter(|entry| place(entry, machine).is_none()).count());
+    let absent = machine.map_or(0, |machine| {
+        intended.iter().filter(|entry| unmasked_index(entry, machine).is_none()).count()
+    });
     if is_well_formed && case.explains_a_lack_of(absent.max(1)) {
         return None;
     }
     let is_enough = case.plan.asked.as_ref().is_some_and(|asked| asked.value as usize <= shown);
     let is_fitted = case.request.shape.fit && std::ptr::eq(code, &MASK_MISSING_GPU);
-    let goes_on = shown > 0 && (shown >= meant.len() || is_enough || is_fitted);
+    let can_continue = shown > 0 && (shown >= intended.len() || is_enough || is_fitted);
     let outcome = match shown {
         0 => "no GPU".to_owned(),
-        _ if shown < meant.len() => format!("{} of the {} written", count(shown, "GPU"), meant.len()),
+        _ if shown < intended.len() => format!("{} of the {} listed", count(shown, "GPU"), intended.len()),
         _ => count(shown, "GPU"),
     };
-    let mut better = corrected(meant, machine);
+    let mut better = corrected(intended, machine);
     if is_well_formed && better == mask::read(&mask.value).entries {
         better.truncate(shown);
     }
     let finding = code.at(
-        if goes_on { Severity::Warning } else { Severity::Error },
+        if can_continue { Severity::Warning } else { Severity::Error },
         format!("{} gives {outcome}: {reason}", described(mask)),
         correction(&mask.source, &better, environment),
     );
     Some(finding.about(&mask.source))
 }
 
-fn trouble(mask: &str, shown: usize, machine: Option<&Driver>) -> Option<(&'static Code, String)> {
-    let mask::Reading { entries, skipped } = mask::read(mask);
-    let absent = machine.and_then(|machine| entries.iter().position(|entry| place(entry, machine).is_none()));
+fn find_problem(mask: &str, shown: usize, machine: Option<&Driver>) -> Option<(&'static Code, String)> {
+    let mask::ParsedMask { entries, skipped } = mask::read(mask);
+    let absent =
+        machine.and_then(|machine| entries.iter().position(|entry| unmasked_index(entry, machine).is_none()));
     let repeat = mask::first_repeat(&entries[..absent.unwrap_or(entries.len())]).filter(|_| shown == 0);
     Some(match (repeat, skipped, entries.get(shown)) {
         (Some(entry), _, _) => {
@@ -117,8 +123,8 @@ fn trouble(mask: &str, shown: usize, machine: Option<&Driver>) -> Option<(&'stat
     })
 }
 
-/// The index of the GPU that an entry names, on a machine with no mask.
-fn place(entry: &Entry, machine: &Driver) -> Option<u32> {
+/// The index that the entry's GPU has when no mask is set.
+fn unmasked_index(entry: &Entry, machine: &Driver) -> Option<u32> {
     match entry {
         Entry::Index(index) => Some(*index).filter(|index| Some(*index) < machine.count()),
         Entry::Uuid(_) => {
@@ -127,13 +133,13 @@ fn place(entry: &Entry, machine: &Driver) -> Option<u32> {
     }
 }
 
-/// What was meant, without repeats and without GPUs that are not there.
-fn corrected(meant: Vec<Entry>, machine: Option<&Driver>) -> Vec<Entry> {
-    // The driver stops where indices give way to UUIDs.
-    let has_indices = meant.iter().any(|entry| matches!(entry, Entry::Index(_)));
+/// The intended entries, without repeats and without GPUs that do not exist.
+fn corrected(intended: Vec<Entry>, machine: Option<&Driver>) -> Vec<Entry> {
+    // The driver stops reading at the point where a list changes from indices to UUIDs.
+    let has_indices = intended.iter().any(|entry| matches!(entry, Entry::Index(_)));
     let mut kept = Vec::new();
-    for entry in meant {
-        let entry = match machine.map(|machine| place(&entry, machine)) {
+    for entry in intended {
+        let entry = match machine.map(|machine| unmasked_index(&entry, machine)) {
             Some(None) => continue,
             Some(Some(index)) if has_indices => Entry::Index(index),
             _ => entry,
@@ -145,16 +151,16 @@ fn corrected(meant: Vec<Entry>, machine: Option<&Driver>) -> Vec<Entry> {
     kept
 }
 
-/// Who may have set the inherited mask. Kubernetes grants GPUs by other means.
-fn granter(environment: &Environment) -> Option<&'static str> {
+/// The scheduler that may have set the inherited mask. Kubernetes assigns GPUs in another way.
+fn scheduler_of_mask(environment: &Environment) -> Option<&'static str> {
     environment.scheduler().filter(|scheduler| *scheduler != "Kubernetes")
 }
 
 fn correction(source: &Source, entries: &[Entry], environment: &Environment) -> String {
     let list = if entries.is_empty() { "all".to_owned() } else { join(entries, ",") };
     match source {
-        Source::Variable { name } if entries.is_empty() => match granter(environment) {
-            Some(scheduler) => format!("ask {scheduler} for GPUs and leave {name} as it sets it"),
+        Source::Variable { name } if entries.is_empty() => match scheduler_of_mask(environment) {
+            Some(scheduler) => format!("ask {scheduler} for GPUs and do not change the {name} that it sets"),
             None => format!("use every GPU with `unset {name}`"),
         },
         Source::Variable { name } => format!("use `{name}={list}`"),
@@ -163,7 +169,7 @@ fn correction(source: &Source, entries: &[Entry], environment: &Environment) -> 
     }
 }
 
-pub fn against_inherited(case: Case<'_>) -> Option<Finding> {
+pub fn outside_inherited(case: Case<'_>) -> Option<Finding> {
     let environment = &case.request.environment;
     let mask =
         mask_in_use(case).filter(|mask| matches!(mask.source, Source::Flag { .. } | Source::File { .. }))?;
@@ -173,7 +179,7 @@ pub fn against_inherited(case: Case<'_>) -> Option<Finding> {
         granted.iter().all(|grant| match (grant, entry, devices.get(at)) {
             (Entry::Uuid(_), _, Some(device)) => !grant.is_uuid_of(&device.uuid),
             (Entry::Index(grant), Entry::Index(index), _) => grant != index,
-            // Whether these are one GPU cannot be told from here.
+            // There is not enough information to decide whether these are the same GPU.
             _ => false,
         })
     };
@@ -183,12 +189,12 @@ pub fn against_inherited(case: Case<'_>) -> Option<Finding> {
         return None;
     }
 
-    let (severity, whose) = match granter(environment) {
+    let (severity, whose) = match scheduler_of_mask(environment) {
         Some(scheduler) => (Severity::Error, format!("{scheduler}'s")),
         None => (Severity::Warning, "the inherited".to_owned()),
     };
     let message = format!(
-        "{} replaces {whose} {}=`{inherited}`, which leaves out GPU {}",
+        "{} replaces {whose} {}=`{inherited}`, which does not include GPU {}",
         described(mask),
         mask::VARIABLE,
         join(outside.iter().map(|(_, entry)| entry), ", "),

@@ -1,4 +1,4 @@
-//! The number of workers against the GPUs and the machines.
+//! Compares the number of workers with the numbers of GPUs and machines.
 
 use super::Case;
 use crate::model::finding::{Finding, codes};
@@ -7,27 +7,32 @@ use crate::model::source::{Source, Sourced};
 use crate::request::{MOST_WORKERS, Workers};
 use crate::text::count;
 
+pub use too_few_gpus as against_gpus; // OLD NAME
+pub use too_many as against_reason; // OLD NAME
+pub use uneven_total as against_machines; // OLD NAME
+
 codes! {
-    /// More workers were asked for than there are visible GPUs. The spare ones would fail with "invalid
-    /// device ordinal", or share a GPU until NCCL says "Duplicate GPU detected". The count often comes
-    /// from a config that was written on a larger machine. Lower it, or pass `--fit`. Workers that share
-    /// GPUs on purpose, over gloo, need `--allow too-few-gpus`.
+    /// The job asks for more workers than there are visible GPUs. The extra workers would fail with "invalid
+    /// device ordinal", or would share a GPU until NCCL fails with "Duplicate GPU detected". The number often
+    /// comes from a config that was written on a larger machine. Lower it, or pass `--fit`. If workers share
+    /// GPUs on purpose, over gloo, pass `--allow too-few-gpus`.
     TOO_FEW_GPUS = "too-few-gpus", Shape, Job;
 
-    /// `--fit` changed the number of workers to that of the visible GPUs. The global batch size changes
-    /// with it, unless the script makes up for that.
+    /// `--fit` changed the number of workers to the number of visible GPUs. The global batch size changes
+    /// too, unless the script adjusts for that.
     FITTED = "fitted", Shape, Job;
 
-    /// `num_processes` is the total over all machines, and each starts an equal share. As under
-    /// accelerate, the remainder is not started, and a total under the number of machines starts
-    /// nothing. For machines of different sizes, give each its own `--nproc-per-node`, or pass `--fit`.
+    /// `num_processes` is the total for all machines, and each machine starts an equal share. As in
+    /// accelerate, the remainder is not started, and a total that is less than the number of machines starts
+    /// no worker. For machines of different sizes, give each machine its own `--nproc-per-node`, or pass
+    /// `--fit`.
     UNEVEN_TOTAL = "uneven-total", Shape, Job;
 
-    /// The number of workers is far beyond what one node can run, which points to a slip in the command.
+    /// The number of workers is far more than one node can run, so the command probably has a mistake.
     TOO_MANY_WORKERS = "too-many-workers", Shape, Job;
 }
 
-pub fn against_gpus(case: Case<'_>) -> Option<Finding> {
+pub fn too_few_gpus(case: Case<'_>) -> Option<Finding> {
     let Case { request, facts, plan } = case;
     let asked = plan.asked.as_ref().filter(|_| plan.on_gpus)?;
     let visible = facts.gpus.visible.count().filter(|visible| *visible > 0)?;
@@ -40,7 +45,7 @@ pub fn against_gpus(case: Case<'_>) -> Option<Finding> {
         (None, None) => format!("the driver finds {}", count(visible, "GPU")),
     };
     let share = match plan.part.workers.as_ref().map(|workers| workers.value) {
-        Some(Workers::Total(total)) if total != needed => format!(" on this node ({total} in all)"),
+        Some(Workers::Total(total)) if total != needed => format!(" on this node ({total} in total)"),
         _ if launchers > 1 => format!(" in each of this node's {launchers} tasks"),
         _ => String::new(),
     };
@@ -52,7 +57,7 @@ pub fn against_gpus(case: Case<'_>) -> Option<Finding> {
     }
     let is_explained = case.explains_a_lack_of(needed.saturating_sub(visible) as usize)
         || mask.is_some_and(|mask| {
-            mask::read(&mask.value).skipped.is_some() && mask::meant(&mask.value).len() >= needed as usize
+            mask::read(&mask.value).skipped.is_some() && mask::intended(&mask.value).len() >= needed as usize
         });
     if needed <= visible || is_explained {
         return None;
@@ -64,14 +69,14 @@ pub fn against_gpus(case: Case<'_>) -> Option<Finding> {
     };
     let hint = match mask.map(|mask| &mask.source) {
         Some(Source::File { .. }) => {
-            format!("pass `{lower}`, or `--gpu_ids all` to set the config's list aside")
+            format!("pass `{lower}`, or `--gpu_ids all` to ignore the config's list")
         }
-        _ => format!("pass `{lower}`, or `--fit` to take the GPUs that are there"),
+        _ => format!("pass `{lower}`, or `--fit` to use the available GPUs"),
     };
     Some(TOO_FEW_GPUS.error(format!("{wanted}, but {seen}"), hint).about(&asked.source))
 }
 
-pub fn against_machines(case: Case<'_>) -> Option<Finding> {
+pub fn uneven_total(case: Case<'_>) -> Option<Finding> {
     let (part, started) = (&case.plan.part, case.plan.workers.value);
     let workers = part.workers.as_ref()?;
     let is_kept = case.plan.asked.as_ref().is_some_and(|asked| asked.value == started);
@@ -80,28 +85,28 @@ pub fn against_machines(case: Case<'_>) -> Option<Finding> {
         _ => return None,
     };
     let message = format!(
-        "{} is the total over {}, and {total} gives each {}",
+        "{} is the total for {}, so {total} gives each machine {}",
         origin(workers),
         count(part.nodes, "machine"),
         count(total / part.nodes, "worker"),
     );
     let finding = if total < part.nodes {
         let all = total.saturating_mul(part.nodes);
-        UNEVEN_TOTAL.error(message, format!("pass `--num_processes {all}` for {total} on each"))
+        UNEVEN_TOTAL.error(message, format!("pass `--num_processes {all}` for {total} on each machine"))
     } else {
-        let message = format!("{message}, so {} will not start", total % part.nodes);
+        let message = format!("{message}, and {} will not start", total % part.nodes);
         UNEVEN_TOTAL.warning(message, "pass `--fit` for one worker per GPU on every machine")
     };
     Some(finding.about(&workers.source))
 }
 
-pub fn against_reason(case: Case<'_>) -> Option<Finding> {
+pub fn too_many(case: Case<'_>) -> Option<Finding> {
     let workers = Some(&case.plan.workers).filter(|workers| workers.value > MOST_WORKERS)?;
     let message = format!("{} asks for {} workers on one node", origin(workers), workers.value);
     Some(TOO_MANY_WORKERS.error(message, format!("ask for {MOST_WORKERS} at most")).about(&workers.source))
 }
 
-/// Who asked for the count, as the subject of a sentence.
+/// The source of the count, as the subject of a sentence.
 fn origin<T>(count: &Sourced<T>) -> String {
     match &count.source {
         source @ Source::File { .. } => format!("num_processes in {source}"),

@@ -1,4 +1,4 @@
-//! The clap definition, from which come the help, usage errors, completions and the man page.
+//! The clap definition, which produces the help, usage errors, completions and the man page.
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -7,8 +7,8 @@ use clap::builder::{PossibleValuesParser, TypedValueParser, ValueParser};
 use clap::{Arg, ArgAction, Command, Subcommand, ValueHint};
 use clap_complete::Shell;
 
-use super::options::{Options, Owner, PROMINENT, Spec};
-use super::values::Value;
+use super::options::{IN_SHORT_HELP, OptionSpec, Options, Owner};
+use super::values::OptionValue;
 use crate::accelerate;
 use crate::request::Format;
 
@@ -17,54 +17,55 @@ gpulaunch [OPTIONS] -- COMMAND [ARG]...
        gpulaunch [OPTIONS] [-m] SCRIPT [ARG]...
        gpulaunch check [OPTIONS] [-- COMMAND...]";
 
-const MORE: &str =
+const SHORT_HELP_FOOTER: &str =
     "Every flag of torchrun and of accelerate launch works too, with `-` or `_`. See `--help`.";
 
-pub const SPELLINGS: &str = "Every option takes `-` or `_`, and torchrun's may come from PET_* variables.";
+pub const SPELLINGS: &str =
+    "Every option can be written with `-` or `_`. torchrun's options can also be set in PET_* variables.";
 
-pub const EXIT_CODES: &str = "  the worker's own, or 128 + signal, of the rank that is to blame
-  2         usage
-  69        this node is at fault, and another may help
-  78        the job is wrong, and another node would not help
+pub const EXIT_CODES: &str = "  the exit code (or 128 + signal) of the rank that caused the failure
+  2         usage error
+  69        this node has a problem; the job may work on another node
+  78        the job has a mistake; it would fail on another node too
   124       `--on-hang kill` ended the job
   126, 127  the command cannot be run, or is not found";
 
-/// The subcommands that have nothing to do with a launch's options.
+/// The subcommands that do not use the launch options.
 #[derive(Debug, Subcommand)]
 pub enum Tool {
-    /// Name the cause in the log of a failed job
+    /// Find the cause of a failure in a job's log
     Diagnose {
         /// Logs of any launcher [default: standard input]
         #[arg(value_name = "LOG")]
         logs: Vec<PathBuf>,
-        /// How to print the answer
+        /// The output format
         #[arg(long, default_value = "text")]
         #[arg(value_parser = PossibleValuesParser::new(["text", "json", "github"]).try_map(|name| Format::from_text(&name)))]
         format: Format,
     },
-    /// Show the manual entry of a finding or of a failure's cause, or list them all
+    /// Show the manual entry of a finding or of a failure cause, or list all entries
     Explain {
         /// The name in brackets, such as `too-few-gpus`
         code: Option<String>,
     },
-    /// Make `torchrun` and `accelerate` links to gpulaunch, for programs that start those by name
+    /// Create links named `torchrun` and `accelerate` to gpulaunch, for programs that run these commands
     Shims {
-        /// Where to put them; it then goes first on PATH
+        /// The directory for the links; add it to the start of PATH afterwards
         #[arg(value_name = "DIR", value_hint = ValueHint::DirPath)]
         directory: PathBuf,
     },
     /// Print a shell's completion script
     Completions {
-        /// The shell to write it for
+        /// The shell that will use the script
         shell: Shell,
     },
     /// Print the man page
     Man,
 }
 
-/// Our table and accelerate's.
-pub fn specs() -> Vec<Spec> {
-    let accelerates = accelerate::flags().map(|flag| Spec {
+/// The options of our table and of accelerate's table.
+pub fn specs() -> Vec<OptionSpec> {
+    let accelerate_specs = accelerate::flags().map(|flag| OptionSpec {
         name: flag.name.replace('_', "-"),
         owner: Owner::AccelerateTable,
         short: None,
@@ -73,11 +74,11 @@ pub fn specs() -> Vec<Spec> {
         help: flag.help,
         heading: flag.heading,
     });
-    Options::specs().into_iter().chain(accelerates).collect()
+    Options::specs().into_iter().chain(accelerate_specs).collect()
 }
 
-/// The whole interface.
-pub fn whole() -> Command {
+/// The complete command line, with all subcommands.
+pub fn with_subcommands() -> Command {
     let specs = specs();
     Tool::augment_subcommands(launch(&specs).subcommand(check(&specs)))
         .about(env!("CARGO_PKG_DESCRIPTION"))
@@ -85,19 +86,20 @@ pub fn whole() -> Command {
         .args_conflicts_with_subcommands(true)
 }
 
-/// The whole interface with the words that each option takes, which clap would enforce in a parse.
+/// The complete command line with each option's suggested values. It is not used for parsing, because clap
+/// would then reject all other values.
 pub fn for_completion(findings: &[&'static str], causes: &[&'static str]) -> Command {
     let specs = specs();
     let complete = |arg: Arg| {
         let Some(spec) = specs.iter().find(|spec| arg.get_id() == &spec.name) else { return arg };
         let choices = if spec.name == "allow" { findings } else { spec.choices };
         let arg = if choices.is_empty() { arg } else { arg.value_parser(choices.to_vec()) };
-        // Every option in both spellings would bury the list.
-        let is_often_underscored = spec.name.contains('-') && PROMINENT.contains(&spec.name.as_str());
+        // Listing every option in both spellings would make the list too long.
+        let is_often_underscored = spec.name.contains('-') && IN_SHORT_HELP.contains(&spec.name.as_str());
         arg.visible_aliases(is_often_underscored.then(|| spec.name.replace('-', "_")))
     };
     let codes = BTreeSet::from_iter([findings, causes].concat());
-    whole()
+    with_subcommands()
         .mut_args(complete)
         .mut_subcommand("check", |check| check.mut_args(complete))
         .mut_subcommand("explain", |explain| {
@@ -105,35 +107,35 @@ pub fn for_completion(findings: &[&'static str], causes: &[&'static str]) -> Com
         })
 }
 
-pub fn launch(specs: &[Spec]) -> Command {
+pub fn launch(specs: &[OptionSpec]) -> Command {
     with_options(Command::new("gpulaunch"), specs.iter().filter(|spec| spec.owner != Owner::Check))
         .version(env!("CARGO_PKG_VERSION"))
         .override_usage(USAGE)
 }
 
-pub fn check(specs: &[Spec]) -> Command {
+pub fn check(specs: &[OptionSpec]) -> Command {
     with_options(Command::new("check"), specs.iter())
-        .about("Check the machine and the job, and start nothing; takes every launch option")
+        .about("Check the machine and the job, without starting the job; accepts every launch option")
         .override_usage("gpulaunch check [OPTIONS] [-- COMMAND...]")
 }
 
-fn with_options<'a>(command: Command, specs: impl Iterator<Item = &'a Spec>) -> Command {
-    // The target never reaches clap. This is for completions to offer it.
+fn with_options<'a>(command: Command, specs: impl Iterator<Item = &'a OptionSpec>) -> Command {
+    // clap never parses the target. This argument exists so that completions offer paths.
     let target = Arg::new("target").num_args(0..).value_hint(ValueHint::AnyPath).hide(true);
-    let last_words = format!("{SPELLINGS}\n\nExit codes:\n{EXIT_CODES}");
-    command.args(specs.map(option)).arg(target).after_help(MORE).after_long_help(last_words)
+    let footer = format!("{SPELLINGS}\n\nExit codes:\n{EXIT_CODES}");
+    command.args(specs.map(option)).arg(target).after_help(SHORT_HELP_FOOTER).after_long_help(footer)
 }
 
-fn option(spec: &Spec) -> Arg {
+fn option(spec: &OptionSpec) -> Arg {
     let arg = Arg::new(&spec.name)
         .long(&spec.name)
         .short(spec.short)
         .help(&spec.help)
-        // The man page takes this one for an option that `-h` leaves out.
+        // The man page uses the long help for an option that `-h` does not show.
         .long_help(&spec.help)
         .help_heading(spec.heading)
         .hide(spec.heading.is_none())
-        .hide_short_help(!PROMINENT.contains(&spec.name.as_str()));
+        .hide_short_help(!IN_SHORT_HELP.contains(&spec.name.as_str()));
     match spec.value {
         Some(value) => arg.value_name(value).value_parser(ValueParser::os_string()).action(ArgAction::Append),
         None => arg.action(ArgAction::SetTrue).overrides_with(&spec.name),
@@ -146,8 +148,8 @@ mod tests {
 
     #[test]
     fn the_definition_is_consistent() {
-        whole().debug_assert();
+        with_subcommands().debug_assert();
         let specs = specs();
-        assert!(PROMINENT.iter().all(|name| specs.iter().any(|spec| spec.name == *name)));
+        assert!(IN_SHORT_HELP.iter().all(|name| specs.iter().any(|spec| spec.name == *name)));
     }
 }

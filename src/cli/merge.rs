@@ -1,10 +1,11 @@
-//! Lays flags over `PET_*` and those over the config, to make the request.
+//! Builds the request. Flags override `PET_*` variables, which override the config.
 
 use std::time::Duration;
 
+use super::job::JobArguments;
+use super::unsupported;
 use super::values::{Endpoint, unbracketed};
-use super::{Job, unsupported};
-use crate::accelerate::{self, Config, Given, Settings};
+use crate::accelerate::{self, AccelerateSettings, Config, Given};
 use crate::model::environment::Environment;
 use crate::model::finding::FindingPolicy;
 use crate::model::finding::{Finding, codes};
@@ -16,14 +17,14 @@ use crate::request::{
 };
 
 codes! {
-    /// A flag of torchrun and a flag of accelerate give one setting two values, such as
+    /// A torchrun flag and an accelerate flag give different values for the same setting, such as
     /// `--nproc-per-node 4` with `--num_processes 2`. Keep one of them.
     CONFLICTING_OPTIONS = "conflicting-options", Config, Usage;
 }
 
 const PROBE_TIMEOUT: Duration = Duration::from_secs(60);
 const SMOKE_TIMEOUT: Duration = Duration::from_secs(180);
-/// Half of the time after which NCCL's watchdog ends the job and the stacks with it.
+/// Half of the timeout of NCCL's watchdog. After the watchdog ends the job, the stacks cannot be read.
 const HANG_TIMEOUT: Duration = Duration::from_secs(300);
 
 fn value<T: Clone>(option: &Option<Sourced<T>>) -> Option<T> {
@@ -34,11 +35,11 @@ fn source<T>(option: &Option<Sourced<T>>) -> Option<Source> {
     option.as_ref().map(|given| given.source.clone())
 }
 
-/// Chooses between the two peers' ways of giving one setting, and remembers where they clash.
+/// Chooses between torchrun's and accelerate's option for the same setting, and records conflicts.
 #[derive(Default)]
-struct Referee(Vec<Finding>);
+struct OptionMerger(Vec<Finding>);
 
-impl Referee {
+impl OptionMerger {
     fn choose<T: PartialEq>(
         &mut self,
         torchrun: Option<Sourced<T>>,
@@ -67,18 +68,18 @@ impl Referee {
     }
 }
 
-impl Job {
+impl JobArguments {
     pub fn is_verbose(&self) -> bool {
         self.options.verbose.is_some()
     }
 
-    /// The config to read. `default` looks for accelerate's own.
+    /// The config to read. `default` finds accelerate's default config.
     pub fn config_file(&self, default: impl FnOnce() -> Option<std::path::PathBuf>) -> Option<ConfigFile> {
         if let Some(path) = value(&self.options.config_file) {
             return Some(ConfigFile { path, is_default: false });
         }
-        let is_left_out = self.options.no_config.is_some() || self.accelerate.contains_key("cpu");
-        let path = (!is_left_out && !self.is_torchruns).then(default)??;
+        let is_disabled = self.options.no_config.is_some() || self.accelerate.contains_key("cpu");
+        let path = (!is_disabled && !self.is_torchrun).then(default)??;
         Some(ConfigFile { path, is_default: true })
     }
 
@@ -89,18 +90,18 @@ impl Job {
         environment: Environment,
     ) -> (Request, Vec<Finding>) {
         let options = &self.options;
-        let is_accelerates =
+        let uses_accelerate =
             config.is_some() || !self.accelerate.is_empty() || self.persona == Persona::Accelerate;
-        let (settings, mut findings) = if is_accelerates {
+        let (settings, mut findings) = if uses_accelerate {
             accelerate::resolve(config, &self.given_to_accelerate(), &environment)
         } else {
             Default::default()
         };
 
-        let mut referee = Referee::default();
-        let shape = self.shape(&settings, is_accelerates, &environment, &mut referee);
-        let rendezvous = self.rendezvous(&settings, &mut referee);
-        findings.extend(referee.0);
+        let mut merger = OptionMerger::default();
+        let shape = self.shape(&settings, uses_accelerate, &environment, &mut merger);
+        let rendezvous = self.rendezvous(&settings, &mut merger);
+        findings.extend(merger.0);
         findings.extend(unsupported::findings(options));
 
         let request = Request {
@@ -128,7 +129,7 @@ impl Job {
             },
             launch_blocking: source(&options.launch_blocking),
             deepspeed_file: settings.deepspeed_file.clone(),
-            accelerate: is_accelerates.then_some(settings),
+            accelerate: uses_accelerate.then_some(settings),
             environment,
             target: self.target,
             arguments: self.arguments,
@@ -136,43 +137,43 @@ impl Job {
         (request, findings)
     }
 
-    /// accelerate's flags, and those of torchrun that take the place of a config's key.
+    /// accelerate's flags, and the torchrun flags that override a key of the config.
     fn given_to_accelerate(&self) -> Given {
         let options = &self.options;
-        let torchruns = [
+        let torchrun_flags = [
             ("rdzv_backend", source(&options.rdzv_backend)),
             ("nnodes", source(&options.nnodes)),
             ("nproc_per_node", source(&options.nproc_per_node)),
         ];
-        let torchruns = torchruns
+        let torchrun_flags = torchrun_flags
             .into_iter()
             .filter_map(|(name, source)| Some((name.to_owned(), source?.gave(String::new()))));
-        self.accelerate.clone().into_iter().chain(torchruns).collect()
+        self.accelerate.clone().into_iter().chain(torchrun_flags).collect()
     }
 
     fn shape(
         &self,
-        settings: &Settings,
-        is_accelerates: bool,
+        settings: &AccelerateSettings,
+        uses_accelerate: bool,
         environment: &Environment,
-        referee: &mut Referee,
+        merger: &mut OptionMerger,
     ) -> Shape {
         let options = &self.options;
         let machines = settings.num_machines.clone().map(|count| count.map(|n| NodeRange { min: n, max: n }));
-        let nodes = referee.choose(options.nnodes.clone(), machines);
+        let nodes = merger.choose(options.nnodes.clone(), machines);
         let total = settings.num_processes.clone().map(|total| total.map(Workers::Total));
-        let most_nodes = value(&nodes).map_or(1, |nodes| nodes.max);
-        let workers = referee.choose_by(options.nproc_per_node.clone(), total, |one, other| {
-            matches!((one, other), (Workers::PerNode(each), Workers::Total(all)) if each.checked_mul(most_nodes) == Some(*all))
+        let max_nodes = value(&nodes).map_or(1, |nodes| nodes.max);
+        let workers = merger.choose_by(options.nproc_per_node.clone(), total, |one, other| {
+            matches!((one, other), (Workers::PerNode(each), Workers::Total(all)) if each.checked_mul(max_nodes) == Some(*all))
         });
         let workers = workers
             .or((self.persona == Persona::Torchrun).then(|| Source::Default.gave(Workers::PerNode(1))));
 
-        let is_reshaped = options.nproc_per_node.is_some() || options.nnodes.is_some();
-        let unranked = settings.unranked.clone().filter(|_| !is_reshaped);
-        let is_our_form = self.target.as_ref().is_none_or(|target| !target.templated);
+        let has_torchrun_counts = options.nproc_per_node.is_some() || options.nnodes.is_some();
+        let unranked = settings.unranked.clone().filter(|_| !has_torchrun_counts);
+        let is_plain_command = self.target.as_ref().is_none_or(|target| !target.templated);
         let unranked_if_alone =
-            settings.unranked_if_alone && is_accelerates && !self.is_torchruns && !is_our_form;
+            settings.unranked_if_alone && uses_accelerate && !self.is_torchrun && !is_plain_command;
         let may_use_cpus = match value(&workers) {
             _ if unranked.is_some() => true,
             Some(Workers::PerNode(_) | Workers::Auto) => true,
@@ -185,7 +186,7 @@ impl Job {
         let per_cpu = workers.clone().filter(|workers| workers.value == Workers::PerCpu);
         let affinity = settings.cpu_affinity.clone().map(|source| source.gave(Binding::Node));
         Shape {
-            node_rank: referee.choose(options.node_rank.clone(), settings.machine_rank.clone()),
+            node_rank: merger.choose(options.node_rank.clone(), settings.machine_rank.clone()),
             cpu: settings.cpu.clone().or(source(&per_cpu)).or(source(&hidden)),
             fit: options.fit.is_some(),
             virtual_local_rank: options.virtual_local_rank.is_some(),
@@ -199,17 +200,17 @@ impl Job {
         }
     }
 
-    fn rendezvous(&self, settings: &Settings, referee: &mut Referee) -> RendezvousOptions {
+    fn rendezvous(&self, settings: &AccelerateSettings, merger: &mut OptionMerger) -> RendezvousOptions {
         let options = &self.options;
         let is_c10d = value(&options.rdzv_backend).is_some_and(|backend| backend != "static");
         let address = options.master_addr.clone().filter(|address| !address.value.is_empty());
-        let host = referee.choose(address, settings.main_process_ip.clone());
-        let port = referee.choose(options.master_port.clone(), settings.main_process_port.clone());
+        let host = merger.choose(address, settings.main_process_ip.clone());
+        let port = merger.choose(options.master_port.clone(), settings.main_process_port.clone());
         let (host, port) =
             match options.rdzv_endpoint.clone().filter(|given| given.value != Endpoint::default()) {
                 Some(Sourced { value: endpoint, source }) => (
                     endpoint.host.map(|host| source.clone().gave(host)),
-                    // c10d has a default port of its own, where a static endpoint has none.
+                    // c10d has its own default port. A static endpoint has none, so it uses the master port.
                     endpoint.port.map(|port| source.gave(port)).or(port.filter(|_| !is_c10d)),
                 ),
                 None => (host.map(|host| host.map(|host| unbracketed(&host).to_owned())), port),

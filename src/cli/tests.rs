@@ -2,11 +2,12 @@ use proptest::prelude::*;
 
 use super::*;
 use crate::model::finding::Finding;
-use crate::request::{Request, Workers};
+use crate::model::source::Source;
+use crate::request::{Request, TargetKind, Workers};
 use crate::text::shell_line;
 
 /// Leading `NAME=value` words are the environment, as in a shell.
-fn parsed(line: &str) -> (Result<Invocation, clap::Error>, Environment) {
+fn parsed(line: &str) -> (Result<ParsedCommand, clap::Error>, Environment) {
     let words = shlex::split(line).unwrap();
     let variables: Vec<_> = words.iter().map_while(|word| word.split_once('=')).collect();
     let arguments: Vec<_> = words[variables.len()..].iter().map(OsString::from).collect();
@@ -14,9 +15,9 @@ fn parsed(line: &str) -> (Result<Invocation, clap::Error>, Environment) {
     (parse(&arguments, &environment), environment)
 }
 
-fn job(line: &str) -> (Box<Job>, Environment) {
+fn job(line: &str) -> (Box<JobArguments>, Environment) {
     match parsed(line) {
-        (Ok(Invocation::Job(job)), environment) => (job, environment),
+        (Ok(ParsedCommand::Job(job)), environment) => (job, environment),
         (other, _) => panic!("{line}: {other:?}"),
     }
 }
@@ -27,7 +28,7 @@ fn merged(line: &str) -> (Request, Vec<Finding>) {
 }
 
 #[test]
-fn a_command_is_repeated_under_the_name_and_subcommand_that_it_had() {
+fn a_suggested_command_keeps_the_program_name_and_subcommand() {
     for (line, again) in [
         ("gpulaunch -q a.py 'my run'", "gpulaunch --new -q a.py 'my run'"),
         ("gpulaunch launch a.py", "gpulaunch --new a.py"),
@@ -41,18 +42,19 @@ fn a_command_is_repeated_under_the_name_and_subcommand_that_it_had() {
 }
 
 #[test]
-fn only_a_signal_that_can_mean_stop_is_handled() {
-    for (name, is_taken) in [("SIGUSR1", true), ("SIGKILL", false), ("SIGSTOP", false), ("SIGCHLD", false)] {
+fn signals_that_cannot_request_a_stop_are_rejected() {
+    for (name, is_accepted) in [("SIGUSR1", true), ("SIGKILL", false), ("SIGSTOP", false), ("SIGCHLD", false)]
+    {
         assert_eq!(
             parsed(&format!("gpulaunch --signals-to-handle {name} a.py")).0.is_ok(),
-            is_taken,
+            is_accepted,
             "{name}"
         );
     }
 }
 
 #[test]
-fn the_target_is_told_from_our_options() {
+fn the_target_is_separated_from_our_options() {
     use TargetKind::*;
     let table = [
         ("gpulaunch -- python a.py -- --tee 3", Command, "python a.py -- --tee 3"),
@@ -74,7 +76,7 @@ fn the_target_is_told_from_our_options() {
 }
 
 #[test]
-fn flags_come_before_variables_and_keep_their_spelling() {
+fn flags_override_variables_and_keep_their_spelling() {
     let (flag, pet) = (Source::flag, Source::variable("PET_NPROC_PER_NODE"));
     let table = [
         ("gpulaunch a.py", None),
@@ -96,7 +98,7 @@ fn flags_come_before_variables_and_keep_their_spelling() {
 }
 
 #[test]
-fn the_default_config_is_read_only_where_accelerate_could_have_been_meant() {
+fn the_default_config_is_read_only_if_the_command_could_be_for_accelerate() {
     let table = [
         ("gpulaunch a.py", true),
         ("gpulaunch --tee 3 --max_restarts 1 --num_processes 2 a.py", true),
@@ -113,7 +115,7 @@ fn the_default_config_is_read_only_where_accelerate_could_have_been_meant() {
 }
 
 #[test]
-fn options_that_cannot_be_honoured_are_refused() {
+fn conflicting_and_unsupported_options_are_refused() {
     let table = [
         ("--nproc-per-node 4 --num_processes 2", vec!["conflicting-options"]),
         ("--nproc-per-node 4 --nnodes 2 --num_processes 8", vec![]),
@@ -155,7 +157,7 @@ fn usage_errors_name_the_cause() {
 }
 
 #[test]
-fn allowed_codes_add_up() {
+fn allowed_codes_from_all_sources_are_combined() {
     let line = "GPULAUNCH_ALLOW=fitted gpulaunch --allow too-few-gpus --allow gpus-hidden,mask-misread a.py";
     assert_eq!(merged(line).0.preflight.policy.allow.len(), 4);
 }
@@ -170,14 +172,14 @@ proptest! {
 
     #[test]
     fn no_command_line_panics_or_changes_the_targets_arguments(
-        ours in prop::collection::vec(word(), 0..5),
-        theirs in prop::collection::vec(word(), 0..4),
+        launcher_arguments in prop::collection::vec(word(), 0..5),
+        target_arguments in prop::collection::vec(word(), 0..4),
     ) {
-        let words = ["gpulaunch".to_owned()].into_iter().chain(ours).chain(["--".into(), "a".into()]);
-        let arguments: Vec<_> = words.chain(theirs.clone()).map(OsString::from).collect();
-        if let Ok(Invocation::Job(job)) = parse(&arguments, &Environment::default()) {
+        let words = ["gpulaunch".to_owned()].into_iter().chain(launcher_arguments).chain(["--".into(), "a".into()]);
+        let arguments: Vec<_> = words.chain(target_arguments.clone()).map(OsString::from).collect();
+        if let Ok(ParsedCommand::Job(job)) = parse(&arguments, &Environment::default()) {
             let target = job.request(None, None, Environment::default()).0.target.unwrap();
-            prop_assert!(target.arguments.ends_with(&theirs.iter().map(OsString::from).collect::<Vec<_>>()));
+            prop_assert!(target.arguments.ends_with(&target_arguments.iter().map(OsString::from).collect::<Vec<_>>()));
         }
     }
 }

@@ -1,13 +1,13 @@
-//! torchrun's options that name something we do not have.
+//! torchrun's options that select a feature that gpulaunch does not have.
 
 use super::options::Options;
 use crate::model::finding::{Finding, codes};
 use crate::model::source::Sourced;
 
 codes! {
-    /// An option names a part of torchrun that gpulaunch does not have: an etcd or file rendezvous, or
-    /// a Python plug-in for rendezvous, events or logs. Ignoring it would change the run, so the job is
-    /// refused. The hint names the nearest thing that gpulaunch has.
+    /// An option selects a feature of torchrun that gpulaunch does not have: an etcd or file rendezvous, or a
+    /// Python plug-in for rendezvous, events or logs. Ignoring the option would change how the job runs, so
+    /// the job is refused. The hint gives the most similar feature of gpulaunch.
     UNSUPPORTED_OPTION = "unsupported-option", Config, Job;
 }
 
@@ -19,25 +19,25 @@ pub fn findings(options: &Options) -> Vec<Finding> {
             &options.rdzv_backend,
             &["static", "c10d"],
             "rendezvous backend",
-            "use `--rdzv-backend c10d --rdzv-endpoint HOST:PORT`, naming one of the job's nodes",
+            "use `--rdzv-backend c10d --rdzv-endpoint HOST:PORT`, where HOST is one of the job's nodes",
         ),
         (
             &store_type,
             &["tcp"],
             "rendezvous store",
-            "leave out `store_type`, and give `--rdzv-endpoint HOST:PORT`, naming one of the job's nodes",
+            "remove `store_type`, and give `--rdzv-endpoint HOST:PORT`, where HOST is one of the job's nodes",
         ),
         (
             &options.event_log_handler,
             &["null"],
             "Python event handler",
-            "leave it out; `--report FILE` records the launch as JSON",
+            "remove the option; `--report FILE` records the launch as JSON",
         ),
         (
             &options.logs_specs,
             &["default"],
             "Python log plug-in",
-            "leave it out, and use `--log-dir`, `--tee` and `--redirects`",
+            "remove the option, and use `--log-dir`, `--tee` and `--redirects`",
         ),
     ];
     let refusals = rows.into_iter().filter_map(|(given, supported, what, hint)| {

@@ -1,4 +1,4 @@
-//! How the text of an option becomes its value.
+//! Parses the text of an option into its value.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
@@ -13,12 +13,12 @@ use crate::model::finding::{self, Code};
 use crate::request::{Binding, Format, MOST_WORKERS, NodeRange, OnHang, StreamChoice, Streams, Workers};
 use crate::text::join;
 
-/// Far beyond any job, and small enough that no sum of times overflows.
-const LONGEST_TIME: Duration = Duration::from_secs(10 * 365 * 24 * 60 * 60);
+/// Much longer than any job, but small enough that adding times cannot overflow.
+const MAX_TIME: Duration = Duration::from_secs(10 * 365 * 24 * 60 * 60);
 
-/// The error says what was expected.
-pub trait Value: Sized {
-    /// What a shell may complete it to.
+/// A type that an option's value can have. A parse error says what was expected.
+pub trait OptionValue: Sized {
+    /// The values that shell completion offers.
     const CHOICES: &[&str] = &[];
 
     fn from_text(text: &str) -> Result<Self, String>;
@@ -27,8 +27,8 @@ pub trait Value: Sized {
         Self::from_text(text.to_str().ok_or("expected UTF-8 text")?)
     }
 
-    /// The value of an option that is repeated.
-    fn after(self, _earlier: Option<Self>) -> Self {
+    /// Combines this value with the earlier value of a repeated option. By default, the last value is used.
+    fn merge_with(self, _earlier: Option<Self>) -> Self {
         self
     }
 }
@@ -36,11 +36,11 @@ pub trait Value: Sized {
 #[derive(Clone, Copy, Debug)]
 pub struct StartMethod;
 
-/// Bounded, since the plan lists every one.
+/// The count has an upper limit, because the plan lists every GPU.
 #[derive(Clone, Copy, Debug)]
 pub struct GpuCount(pub u32);
 
-/// The host is missing where a script's `$(scontrol ...)` gave nothing. SLURM can still supply it.
+/// The host is missing if a script's `$(scontrol ...)` printed nothing. SLURM can still supply it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Endpoint {
     pub host: Option<String>,
@@ -50,7 +50,7 @@ pub struct Endpoint {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Filters(pub Vec<String>);
 
-/// The keys of `--rdzv-conf` that mean something to us. The rest tune torchrun's own polling.
+/// The keys of `--rdzv-conf` that gpulaunch uses. The other keys configure torchrun's polling.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct RendezvousSettings {
     pub join_timeout: Option<Duration>,
@@ -74,7 +74,7 @@ fn items(list: &str) -> impl Iterator<Item = &str> {
 }
 
 /// A switch's value in a variable or in `--rdzv-conf`.
-pub fn truth(text: &str) -> Result<bool, String> {
+pub fn boolean(text: &str) -> Result<bool, String> {
     match text.trim().to_ascii_lowercase().as_str() {
         "true" | "t" | "yes" | "y" => Ok(true),
         "false" | "f" | "no" | "n" => Ok(false),
@@ -85,7 +85,7 @@ pub fn truth(text: &str) -> Result<bool, String> {
 /// Values that are one of a few names.
 macro_rules! named {
     ($($type:ty: [$(($name:literal, $value:expr)),+ $(,)?];)+) => {$(
-        impl Value for $type {
+        impl OptionValue for $type {
             const CHOICES: &[&str] = &[$($name),+];
 
             fn from_text(text: &str) -> Result<Self, String> {
@@ -108,19 +108,19 @@ named! {
     StartMethod: [("spawn", Self), ("fork", Self), ("forkserver", Self)];
 }
 
-impl Value for () {
+impl OptionValue for () {
     fn from_text(_: &str) -> Result<Self, String> {
         Ok(())
     }
 }
 
-impl Value for String {
+impl OptionValue for String {
     fn from_text(text: &str) -> Result<Self, String> {
         Ok(text.to_owned())
     }
 }
 
-impl Value for PathBuf {
+impl OptionValue for PathBuf {
     fn from_text(text: &str) -> Result<Self, String> {
         Ok(text.into())
     }
@@ -130,36 +130,36 @@ impl Value for PathBuf {
     }
 }
 
-impl Value for u32 {
+impl OptionValue for u32 {
     fn from_text(text: &str) -> Result<Self, String> {
         number(text, "a whole number, 0 or more")
     }
 }
 
-impl Value for GpuCount {
+impl OptionValue for GpuCount {
     fn from_text(text: &str) -> Result<Self, String> {
         let count = u32::from_text(text)?;
         (count <= MOST_WORKERS)
             .then_some(Self(count))
-            .ok_or_else(|| format!("expected the GPUs of one node, {MOST_WORKERS} at most"))
+            .ok_or_else(|| format!("expected the number of GPUs on one node, {MOST_WORKERS} at most"))
     }
 }
 
-impl Value for u16 {
+impl OptionValue for u16 {
     fn from_text(text: &str) -> Result<Self, String> {
         number(text, "a port from 0 to 65535")
     }
 }
 
-impl Value for Duration {
+impl OptionValue for Duration {
     fn from_text(text: &str) -> Result<Self, String> {
         let seconds = text.trim().parse().ok().and_then(|seconds| Self::try_from_secs_f64(seconds).ok());
         let time = seconds.or_else(|| humantime::parse_duration(text).ok());
-        Ok(time.ok_or("expected seconds, or a time such as `10m`")?.min(LONGEST_TIME))
+        Ok(time.ok_or("expected seconds, or a time such as `10m`")?.min(MAX_TIME))
     }
 }
 
-impl Value for Workers {
+impl OptionValue for Workers {
     const CHOICES: &[&str] = &["gpu", "cpu", "auto"];
 
     fn from_text(text: &str) -> Result<Self, String> {
@@ -167,22 +167,22 @@ impl Value for Workers {
             Ok(count @ 1..) => Ok(Self::PerNode(count)),
             _ if text == "xpu" => Err("only NVIDIA GPUs are supported: use torchrun for XPUs".to_owned()),
             _ => one_of(text, &[("gpu", Self::PerGpu), ("cpu", Self::PerCpu), ("auto", Self::Auto)])
-                .map_err(|expected| format!("{expected}, or a number from 1")),
+                .map_err(|expected| format!("{expected}, or a number, 1 or more")),
         }
     }
 }
 
-impl Value for NodeRange {
+impl OptionValue for NodeRange {
     fn from_text(text: &str) -> Result<Self, String> {
         let (min, max) = text.split_once(':').unwrap_or((text, text));
         match (min.trim().parse(), max.trim().parse()) {
             (Ok(min @ 1..), Ok(max)) if min <= max => Ok(Self { min, max }),
-            _ => Err("expected a number from 1, or MIN:MAX".to_owned()),
+            _ => Err("expected a number (1 or more), or MIN:MAX".to_owned()),
         }
     }
 }
 
-impl Value for Endpoint {
+impl OptionValue for Endpoint {
     fn from_text(text: &str) -> Result<Self, String> {
         let text = text.trim();
         let (host, port) = match text.rsplit_once(':') {
@@ -197,16 +197,16 @@ impl Value for Endpoint {
     }
 }
 
-/// An IPv6 address without the brackets that set it off from a port.
+/// An IPv6 address without the brackets that separate it from a port.
 pub fn unbracketed(host: &str) -> &str {
     host.strip_prefix('[').and_then(|host| host.strip_suffix(']')).unwrap_or(host)
 }
 
-impl Value for RendezvousSettings {
+impl OptionValue for RendezvousSettings {
     fn from_text(text: &str) -> Result<Self, String> {
         let mut settings = Self::default();
         for item in items(text) {
-            let (key, value) = item.split_once('=').ok_or("expected KEY=VALUE, with commas between")?;
+            let (key, value) = item.split_once('=').ok_or("expected KEY=VALUE pairs, separated by commas")?;
             let of_key = |expected| format!("{expected} for `{}`", key.trim());
             match key.trim() {
                 "timeout" | "join_timeout" => {
@@ -215,7 +215,7 @@ impl Value for RendezvousSettings {
                 "last_call_timeout" => {
                     settings.last_call_timeout = Some(Duration::from_text(value).map_err(of_key)?);
                 }
-                "is_host" => settings.is_coordinator = Some(truth(value).map_err(of_key)?),
+                "is_host" => settings.is_coordinator = Some(boolean(value).map_err(of_key)?),
                 "store_type" => settings.store_type = Some(value.trim().to_lowercase()),
                 _ => {}
             }
@@ -224,9 +224,9 @@ impl Value for RendezvousSettings {
     }
 }
 
-impl Value for StreamChoice {
+impl OptionValue for StreamChoice {
     fn from_text(text: &str) -> Result<Self, String> {
-        const EXPECTED: &str = "0, 1, 2 or 3, or those by local rank as in `0:3,1:2`";
+        const EXPECTED: &str = "0, 1, 2 or 3, or one of these for each local rank, as in `0:3,1:2`";
         let streams = |text| match number(text, EXPECTED)? {
             bits @ 0..=3_u8 => Ok(Streams { stdout: bits & 1 != 0, stderr: bits & 2 != 0 }),
             _ => Err(format!("expected {EXPECTED}")),
@@ -243,39 +243,40 @@ impl Value for StreamChoice {
     }
 }
 
-impl Value for Filters {
+impl OptionValue for Filters {
     fn from_text(text: &str) -> Result<Self, String> {
-        // No argument holds a NUL, so it can stand in for the comma that `,,` means.
+        // An argument cannot contain a NUL, so NUL is a safe placeholder for the literal comma that `,,`
+        // means.
         let marked = text.replace(",,", "\0");
         Ok(Self(marked.split(',').map(|filter| filter.replace('\0', ",")).collect()))
     }
 }
 
-impl Value for BTreeSet<u32> {
+impl OptionValue for BTreeSet<u32> {
     fn from_text(text: &str) -> Result<Self, String> {
-        items(text).map(|rank| number(rank, "local ranks, with commas between")).collect()
+        items(text).map(|rank| number(rank, "local ranks, separated by commas")).collect()
     }
 }
 
-impl Value for Vec<Signal> {
+impl OptionValue for Vec<Signal> {
     fn from_text(text: &str) -> Result<Self, String> {
         let signal = |name: &str| match name.parse() {
             Ok(Signal::SIGKILL | Signal::SIGSTOP) => Err(format!("{name} cannot be handled")),
             Ok(Signal::SIGCHLD) => Err("SIGCHLD would end the job whenever a child exits".to_owned()),
-            parsed => parsed.map_err(|_| "expected names such as SIGTERM, with commas between".to_owned()),
+            parsed => parsed.map_err(|_| "expected names such as SIGTERM, separated by commas".to_owned()),
         };
         items(text).map(signal).collect()
     }
 }
 
-/// The codes of findings. Unlike other options, repeats add up.
-impl Value for BTreeSet<String> {
+/// The codes of findings. Unlike other options, repeated values are combined.
+impl OptionValue for BTreeSet<String> {
     fn from_text(text: &str) -> Result<Self, String> {
         let names = items(text).flat_map(str::split_whitespace);
         names.map(code).collect()
     }
 
-    fn after(mut self, earlier: Option<Self>) -> Self {
+    fn merge_with(mut self, earlier: Option<Self>) -> Self {
         self.extend(earlier.into_iter().flatten());
         self
     }
@@ -325,12 +326,12 @@ mod tests {
     fn times_are_seconds_or_have_a_unit() {
         assert_eq!(Duration::from_text("0.5"), Ok(Duration::from_millis(500)));
         assert_eq!(Duration::from_text("5m"), Ok(Duration::from_secs(300)));
-        assert_eq!(Duration::from_text("1e18"), Ok(LONGEST_TIME));
+        assert_eq!(Duration::from_text("1e18"), Ok(MAX_TIME));
         assert!(["-1", "nan", "inf", "soon"].iter().all(|text| Duration::from_text(text).is_err()));
     }
 
     #[test]
-    fn settings_that_are_copied_around_do_no_harm() {
+    fn unknown_rendezvous_settings_are_ignored() {
         let settings = RendezvousSettings::from_text("rdzv_backend=c10d,rdzv_endpoint=h:1, timeout=9");
         assert_eq!(settings.unwrap().join_timeout, Some(Duration::from_secs(9)));
     }

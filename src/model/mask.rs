@@ -1,11 +1,14 @@
-//! `CUDA_VISIBLE_DEVICES`, read twice: as the driver reads it, and as its author meant it.
+//! Parses `CUDA_VISIBLE_DEVICES` in two ways: as the driver reads it, and as the user intended it.
 
 use std::fmt;
+
+pub use count_visible as shows_among; // OLD NAME
+pub use intended as meant; // OLD NAME
 
 pub const VARIABLE: &str = "CUDA_VISIBLE_DEVICES";
 
 /// No machine has more GPUs, so a wider range is not expanded.
-const WIDEST_RANGE: u32 = 256;
+const MAX_RANGE_SIZE: u32 = 256;
 const UUID_KINDS: [&str; 2] = ["GPU-", "MIG-"];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -25,62 +28,62 @@ impl fmt::Display for Entry {
 }
 
 impl Entry {
-    /// The driver takes any start of a UUID, in either case and under either kind.
+    /// The driver accepts any prefix of a UUID, in upper or lower case, after either `GPU-` or `MIG-`.
     pub fn is_uuid_of(&self, gpu: &str) -> bool {
         let digits = |uuid: &str| uuid.get(4..).unwrap_or_default().to_ascii_lowercase();
         matches!(self, Self::Uuid(own) if digits(gpu).starts_with(&digits(own)))
     }
 }
 
-/// What the driver makes of a mask, before it looks at the machine.
+/// How the driver parses a mask, before it compares the mask with the machine's GPUs.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Reading {
-    /// The list, up to the first entry that can name no GPU.
+pub struct ParsedMask {
+    /// The list, up to the first entry that is neither an index nor a UUID.
     pub entries: Vec<Entry>,
-    /// The first text that the driver passes over in silence.
+    /// The first text that the driver silently ignores.
     pub skipped: Option<Skipped>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Skipped {
-    /// An entry of which only the number at its start counts.
+    /// The driver reads only the number at the start of this entry.
     Rest { entry: String, index: u32 },
-    /// An entry that ends the list.
+    /// The driver stops reading at this entry.
     From { entry: String },
 }
 
-pub fn read(mask: &str) -> Reading {
-    let mut reading = Reading::default();
+pub fn read(mask: &str) -> ParsedMask {
+    let mut parsed = ParsedMask::default();
     for text in mask.trim_end_matches(|c: char| c == ',' || c.is_ascii_whitespace()).split(',') {
         let entry = text.trim_ascii();
         if is_uuid(entry) {
-            reading.entries.push(Entry::Uuid(entry.to_owned()));
+            parsed.entries.push(Entry::Uuid(entry.to_owned()));
         } else if let Some((index, rest)) = leading_index(entry) {
-            reading.entries.push(Entry::Index(index));
+            parsed.entries.push(Entry::Index(index));
             if !rest.is_empty() {
-                reading.skipped.get_or_insert(Skipped::Rest { entry: entry.to_owned(), index });
+                parsed.skipped.get_or_insert(Skipped::Rest { entry: entry.to_owned(), index });
             }
         } else {
-            reading.skipped.get_or_insert(Skipped::From { entry: entry.to_owned() });
+            parsed.skipped.get_or_insert(Skipped::From { entry: entry.to_owned() });
             break;
         }
     }
-    reading
+    parsed
 }
 
-/// The GPUs that a person would say the mask names, in order and with any repeats.
-pub fn meant(mask: &str) -> Vec<Entry> {
+/// The GPUs that the user probably intended, in order and including repeats.
+pub fn intended(mask: &str) -> Vec<Entry> {
     let words = mask.split(|c: char| !(c.is_ascii_alphanumeric() || "-/".contains(c)));
-    words.flat_map(meant_by_word).collect()
+    words.flat_map(intended_by_word).collect()
 }
 
-/// The two ways in which people ask for no GPU.
+/// Whether the mask is one of the two usual ways to hide all GPUs.
 pub fn hides_on_purpose(mask: &str) -> bool {
     matches!(mask.trim_ascii(), "" | "-1")
 }
 
-/// How many of a machine's GPUs the mask would show. A UUID is taken to be one of them.
-pub fn shows_among(mask: &str, gpus: u32) -> u32 {
+/// How many of a machine's GPUs the mask makes visible. Each UUID is assumed to exist on the machine.
+pub fn count_visible(mask: &str, gpus: u32) -> u32 {
     let mut entries = read(mask).entries;
     let absent = entries.iter().position(|entry| matches!(entry, Entry::Index(index) if *index >= gpus));
     entries.truncate(absent.unwrap_or(entries.len()));
@@ -98,14 +101,14 @@ fn is_uuid(entry: &str) -> bool {
     UUID_KINDS.iter().any(|kind| entry.strip_prefix(kind).is_some_and(|digits| !digits.is_empty()))
 }
 
-/// As `strtol` reads a number that is not negative.
+/// Reads a non-negative number as `strtol` does.
 fn leading_index(entry: &str) -> Option<(u32, &str)> {
     let unsigned = entry.strip_prefix('+').unwrap_or(entry);
     let (digits, rest) = unsigned.split_at(unsigned.bytes().take_while(u8::is_ascii_digit).count());
     Some((digits.parse().ok()?, rest))
 }
 
-fn meant_by_word(word: &str) -> Vec<Entry> {
+fn intended_by_word(word: &str) -> Vec<Entry> {
     let (kind, digits) = word.split_at(word.len().min(4));
     let (kind, range) = (kind.to_ascii_uppercase(), word.split_once('-'));
     let range = range.and_then(|(low, high)| Some((low.parse::<u32>().ok()?, high.parse::<u32>().ok()?)));
@@ -113,7 +116,7 @@ fn meant_by_word(word: &str) -> Vec<Entry> {
         vec![Entry::Uuid(format!("{kind}{digits}"))]
     } else if word.len() == uuid::fmt::Hyphenated::LENGTH && uuid::Uuid::try_parse(word).is_ok() {
         vec![Entry::Uuid(format!("GPU-{word}"))]
-    } else if let Some((low, high)) = range.filter(|(low, high)| low <= high && high - low < WIDEST_RANGE) {
+    } else if let Some((low, high)) = range.filter(|(low, high)| low <= high && high - low < MAX_RANGE_SIZE) {
         (low..=high).map(Entry::Index).collect()
     } else {
         let number = word.trim_start_matches(|c: char| c.is_ascii_alphabetic());
@@ -131,8 +134,8 @@ mod tests {
     const UUID: &str = "5a1b2c3d-0000-4000-8000-0123456789ab";
 
     #[test]
-    fn both_readings_of_what_people_write() {
-        // The mask, what the driver reads, what was meant, and whether the driver skips text.
+    fn common_masks_are_parsed_as_the_driver_reads_them_and_as_intended() {
+        // The mask, what the driver reads, what the user intended, and whether the driver skips text.
         let table = [
             ("0,1", "0,1", "0,1", false),
             (" 0, 1 ,", "0,1", "0,1", false),
@@ -153,16 +156,16 @@ mod tests {
             ("gpu-5a", "", "GPU-5a", true),
             (UUID, "5", &format!("GPU-{UUID}"), true),
         ];
-        for (mask, by_driver, by_author, skips) in table {
+        for (mask, by_driver, by_user, skips) in table {
             assert_eq!(join(read(mask).entries, ","), by_driver, "{mask}");
-            assert_eq!(join(meant(mask), ","), by_author, "{mask}");
+            assert_eq!(join(intended(mask), ","), by_user, "{mask}");
             assert_eq!(read(mask).skipped.is_some(), skips, "{mask}");
         }
     }
 
     #[test]
-    fn a_repeat_hides_everything_unless_the_list_has_ended() {
-        let shown = ["0,0", "0,1,0", "1,0", "GPU-5a"].map(|mask| shows_among(mask, 1));
+    fn a_repeated_gpu_hides_all_gpus_unless_the_driver_stopped_before_it() {
+        let shown = ["0,0", "0,1,0", "1,0", "GPU-5a"].map(|mask| count_visible(mask, 1));
         assert_eq!(shown, [0, 1, 0, 1]);
     }
 
@@ -170,12 +173,12 @@ mod tests {
         #![proptest_config(crate::seeded())]
 
         #[test]
-        fn the_driver_reads_a_corrected_mask_as_it_was_meant(mask in r"(\PC|[0-9, -]|GPU-|mig-){0,24}") {
-            let meant = meant(&mask);
-            let corrected = read(&join(&meant, ","));
-            prop_assert!(meant.is_empty() || corrected.skipped.is_none());
-            prop_assert_eq!(corrected.entries, meant);
-            prop_assert!(shows_among(&mask, 8) <= 8);
+        fn the_driver_reads_a_corrected_mask_as_intended(mask in r"(\PC|[0-9, -]|GPU-|mig-){0,24}") {
+            let intended = intended(&mask);
+            let corrected = read(&join(&intended, ","));
+            prop_assert!(intended.is_empty() || corrected.skipped.is_none());
+            prop_assert_eq!(corrected.entries, intended);
+            prop_assert!(count_visible(&mask, 8) <= 8);
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Where a value came from, so that a finding can point at the place to change.
+//! Where a value came from, so that a finding can show the user what to change.
 
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -12,7 +12,7 @@ pub enum Source {
     Flag {
         name: String,
     },
-    /// A variable of our own environment.
+    /// A variable in the launcher's environment.
     Variable {
         name: String,
     },
@@ -26,7 +26,7 @@ pub enum Source {
     Default,
 }
 
-/// JSON is text, and a path need not be.
+/// JSON must be valid text, but a path can contain any bytes.
 pub fn lossy<S: Serializer>(path: &Path, serializer: S) -> Result<S::Ok, S::Error> {
     serializer.serialize_str(&path.to_string_lossy())
 }
@@ -46,7 +46,7 @@ impl Source {
     }
 }
 
-/// Reads well after "from".
+/// The text is written to follow the word "from".
 impl fmt::Display for Source {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {

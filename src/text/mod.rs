@@ -1,4 +1,4 @@
-//! Small pieces of wording that many messages share.
+//! Text formatting that many messages share.
 
 pub mod template;
 
@@ -17,11 +17,11 @@ pub fn join<T: Display>(items: impl IntoIterator<Item = T>, separator: &str) -> 
     items.join(separator)
 }
 
-/// "a, b, c", or the first few "and 1016 more".
+/// "a, b, c". A long list is shortened and ends like "and 1016 more".
 pub fn listed<T: Display>(names: impl IntoIterator<Item = T>) -> String {
-    const MOST: usize = 8;
+    const MAX_NAMES: usize = 8;
     let mut names = names.into_iter();
-    let first = join(names.by_ref().take(MOST), ", ");
+    let first = join(names.by_ref().take(MAX_NAMES), ", ");
     match names.count() {
         0 => first,
         more => format!("{first} and {more} more"),
@@ -48,7 +48,7 @@ pub fn numbered(noun: &str, numbers: impl IntoIterator<Item = u32>) -> String {
     format!("{noun}{ending} {list}")
 }
 
-/// One word as it has to be typed in a shell.
+/// Quotes one word for a shell, if it needs quotes.
 pub fn shell_word(word: impl AsRef<OsStr>) -> String {
     let word = word.as_ref().to_string_lossy();
     let is_plain = |c: char| c.is_ascii_alphanumeric() || "_-+=,./:@%".contains(c);
@@ -63,7 +63,8 @@ pub fn shell_line<W: AsRef<OsStr>>(words: impl IntoIterator<Item = W>) -> String
     join(words.into_iter().map(shell_word), " ")
 }
 
-/// Text from a file, a log or another host, made unable to drive a terminal or start a line.
+/// Escapes control characters, so that text from a file, a log or another host cannot send commands to a
+/// terminal or start a new line.
 pub fn printable(text: &str) -> String {
     let mut safe = String::with_capacity(text.len());
     for c in text.chars() {
@@ -76,7 +77,7 @@ pub fn printable(text: &str) -> String {
     safe
 }
 
-/// The known name that `typed` most likely meant, if one is near.
+/// The known name that is most similar to `typed`, if one is similar enough.
 pub fn nearest<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let scored = known.into_iter().map(|name| (strsim::normalized_damerau_levenshtein(typed, name), name));
     scored.filter(|(score, _)| *score >= 0.6).max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, name)| name)
@@ -87,7 +88,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn ranges_join_neighbours() {
+    fn consecutive_numbers_become_ranges() {
         assert_eq!(ranges([5, 0, 2, 1, 1, 7, 8]), "0-2, 5, 7-8");
     }
 
@@ -97,14 +98,14 @@ mod tests {
     }
 
     #[test]
-    fn shell_words_survive_a_shell() {
+    fn a_shell_reads_quoted_words_unchanged() {
         let words = ["plain-1,2", "", "a b", "it's", "$HOME", "`x`", "a\nb", "*"];
         assert_eq!(shlex::split(&shell_line(words)).unwrap(), words);
         assert_eq!(shell_word("--lr=0.1"), "--lr=0.1");
     }
 
     #[test]
-    fn control_characters_are_spelt_out() {
+    fn control_characters_are_escaped() {
         assert_eq!(printable("a\x1b[31m\r\né"), r"a\u{1b}[31m\r\né");
     }
 }

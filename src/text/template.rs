@@ -1,6 +1,6 @@
-//! Python's `Template.safe_substitute`, with which torchrun fills in arguments and log prefixes.
+//! Python's `Template.safe_substitute`, which torchrun uses for arguments and log prefixes.
 
-/// Replaces `$name`, `${name}` and `$$`. Anything else stays as it is.
+/// Replaces `$name`, `${name}` and `$$`. All other text is unchanged.
 pub fn fill(template: &[u8], values: &[(&str, &str)]) -> Vec<u8> {
     let (mut filled, mut rest) = (Vec::new(), template);
     while let [first, after @ ..] = rest {
@@ -18,7 +18,7 @@ pub fn fill(template: &[u8], values: &[(&str, &str)]) -> Vec<u8> {
     filled
 }
 
-/// What follows the `$name` or `${name}` that `text` starts with.
+/// If `text` starts with `$name` or `${name}`, returns the text after it.
 fn after_placeholder<'a>(text: &'a [u8], name: &str) -> Option<&'a [u8]> {
     let continues_name = |rest: &[u8]| rest.first().is_some_and(|c| c.is_ascii_alphanumeric() || *c == b'_');
     match text.strip_prefix(b"$")? {

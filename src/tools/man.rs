@@ -1,4 +1,4 @@
-//! The man page. It is one page for all subcommands, where clap_mangen would refer to one for each.
+//! The man page. One page covers all subcommands; by default clap_mangen would refer to a page for each.
 
 use std::io;
 
@@ -9,20 +9,21 @@ use clap_mangen::roff::{Roff, bold, roman};
 use crate::cli::command::{self, EXIT_CODES, SPELLINGS};
 
 pub fn render(page: &mut Vec<u8>) -> io::Result<()> {
-    let mut whole = command::whole().disable_help_subcommand(true);
-    whole.build();
-    let man = Man::new(whole.clone());
+    let mut definition = command::with_subcommands().disable_help_subcommand(true);
+    definition.build();
+    let man = Man::new(definition.clone());
     man.render_title(page)?;
     man.render_name_section(page)?;
 
     let mut roff = Roff::new();
-    verbatim(roff.control("SH", ["SYNOPSIS"]), usage(&whole).lines().map(str::trim));
+    verbatim(roff.control("SH", ["SYNOPSIS"]), usage(&definition).lines().map(str::trim));
     roff.control("PP", []).text([roman(SPELLINGS)]).control("SH", ["SUBCOMMANDS"]);
-    for subcommand in whole.get_subcommands() {
+    for subcommand in definition.get_subcommands() {
         item(&mut roff, &usage(subcommand), subcommand.get_about()).control("RS", []);
-        let is_a_launchs = |arg: &Arg| whole.get_arguments().any(|other| other.get_id() == arg.get_id());
+        let is_launch_option =
+            |arg: &Arg| definition.get_arguments().any(|other| other.get_id() == arg.get_id());
         let is_check = subcommand.get_name() == "check";
-        let is_own = |arg: &&Arg| arg.get_id() != "help" && !(is_check && is_a_launchs(arg));
+        let is_own = |arg: &&Arg| arg.get_id() != "help" && !(is_check && is_launch_option(arg));
         for arg in subcommand.get_arguments().filter(is_own) {
             item(&mut roff, &arg.to_string(), arg.get_help());
         }

@@ -1,4 +1,4 @@
-//! Links that let us be started under the peers' names.
+//! Symbolic links that start gpulaunch under the names of torchrun and accelerate.
 
 use std::ffi::OsString;
 use std::os::unix::fs::symlink;
@@ -16,14 +16,17 @@ use crate::text::{printable, shell_word};
 
 const NAMES: [&str; 3] = ["torchrun", "accelerate", "accelerate-launch"];
 
-/// Never replaces a file: in an environment's `bin`, that would be the real tool.
+/// Never replaces a file that is not a shim: in an environment's `bin`, that file would be the real tool.
 pub fn make(directory: &Path) -> Result<String, String> {
     let failed = |error| format!("cannot make links in `{}`: {error}", directory.display());
     let binary = env::current_exe().map_err(failed)?;
     fs::create_dir_all(directory).map_err(failed)?;
     let links = NAMES.map(|name| directory.join(name));
     if let Some(other) = links.iter().find(|link| link.symlink_metadata().is_ok() && !is_a_shim(link)) {
-        return Err(format!("`{}` is already there: name a directory for the links alone", other.display()));
+        return Err(format!(
+            "`{}` already exists: choose a separate directory for the links",
+            other.display()
+        ));
     }
     for link in &links {
         let _ = fs::remove_file(link);
@@ -33,13 +36,14 @@ pub fn make(directory: &Path) -> Result<String, String> {
     Ok(format!("# Put the links before the real tools:\nexport PATH={directory}:\"$PATH\"\n"))
 }
 
-/// Of this or any other copy of gpulaunch, even one that has since been removed.
+/// Whether the path is a link to any copy of gpulaunch, including a copy that has been removed.
 fn is_a_shim(path: &Path) -> bool {
-    let is_named_as_us = |target: std::path::PathBuf| target.ends_with("gpulaunch");
-    fs::read_link(path).is_ok_and(is_named_as_us) || fs::canonicalize(path).ok() == env::current_exe().ok()
+    let is_named_gpulaunch = |target: std::path::PathBuf| target.ends_with("gpulaunch");
+    fs::read_link(path).is_ok_and(is_named_gpulaunch)
+        || fs::canonicalize(path).ok() == env::current_exe().ok()
 }
 
-/// Becomes the real `accelerate`, and returns only where there is none.
+/// Replaces this process with the real `accelerate`. Returns only if that is missing or cannot be run.
 pub fn run_real_accelerate(arguments: &[OsString], environment: &Environment) -> u8 {
     let request = Request { environment: environment.clone(), ..Request::default() };
     let beside_python =
@@ -52,7 +56,7 @@ pub fn run_real_accelerate(arguments: &[OsString], environment: &Environment) ->
         }
         None => {
             let problem =
-                "this link stands in for `accelerate launch` alone, and the real `accelerate` is not on PATH";
+                "this link replaces only `accelerate launch`, and the real `accelerate` is not on PATH";
             (problem.to_owned(), exit::NOT_FOUND)
         }
     };

@@ -1,4 +1,4 @@
-"""Help, completions, and being started under the peers' names."""
+"""Help, completions, and starting gpulaunch under the names of torchrun and accelerate."""
 
 import subprocess
 
@@ -22,7 +22,7 @@ def test_completions_and_the_man_page_come_from_the_same_definition(box):
     )
     assert box.run("--print-completion", "bash").stdout == script
     assert r"\-\-nproc\-per\-node" in box.run("man").stdout
-    assert "Refuse on warnings too" in box.run("man").stdout
+    assert "Refuse the job on warnings too" in box.run("man").stdout
 
 
 def test_the_one_man_page_covers_the_subcommands(box):
@@ -68,7 +68,7 @@ def test_as_torchrun_one_worker_starts_and_no_config_is_read(box, shims):
 
 
 @pytest.mark.parametrize("gpus, ranks", [(2, ["0", "1"]), (1, [None])])
-def test_as_accelerate_every_gpu_is_used_and_one_gets_no_rank(box, shims, gpus, ranks):
+def test_as_accelerate_every_gpu_is_used_and_a_single_worker_gets_no_rank(box, shims, gpus, ranks):
     workers = shown(box.run("launch", "show.py", program=shims / "accelerate", env=standin(gpus)))
     assert [worker["env"].get("RANK") for worker in workers] == ranks
     assert workers[0]["env"]["ACCELERATE_MIXED_PRECISION"] == "no"
@@ -98,6 +98,6 @@ def test_shims_replace_their_own_links_and_nothing_else(box, shims):
         ("--cpu --dry-run --nnodes 4294967295 --node-rank 4294967294 --nproc-per-node 2", 0),
     ],
 )
-def test_the_largest_counts_get_an_answer(box, options, code):
+def test_the_largest_counts_do_not_crash_or_hang(box, options, code):
     result = box.run(*options.split(), "--", "true")
     assert result.returncode == code, result.stderr

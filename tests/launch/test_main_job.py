@@ -19,7 +19,7 @@ def values(result, name):
     return [worker["env"].get(name) for worker in shown(result)]
 
 
-def test_one_ranked_worker_per_gpu_and_one_line_about_it(box):
+def test_one_ranked_worker_per_gpu_and_one_launch_line(box):
     result = launch(box, env={**standin(4), "TORCHELASTIC_USE_AGENT_STORE": "True", "RANK": "9"})
     assert values(result, "RANK") == values(result, "LOCAL_RANK") == ["0", "1", "2", "3"]
     expected = {
@@ -41,7 +41,7 @@ def test_more_workers_than_gpus_are_refused_with_both_numbers_and_the_fix(box):
     assert result.stderr == (
         "gpulaunch: error[too-few-gpus]: num_processes in big.yaml:3 asks for 8 workers, "
         "but the driver finds 2 GPUs\n"
-        "  hint: pass `--num_processes 2`, or `--fit` to take the GPUs that are there\n"
+        "  hint: pass `--num_processes 2`, or `--fit` to use the available GPUs\n"
     )
     assert not (box.path / "started").exists()
 
@@ -60,7 +60,7 @@ def test_more_workers_than_gpus_are_refused_with_both_numbers_and_the_fix(box):
         (["--gpu_ids", "1,3", "--num_processes", 2], 4, 2, []),
     ],
 )
-def test_flags_go_over_the_default_config(box, options, gpus, workers, codes):
+def test_flags_override_the_default_config(box, options, gpus, workers, codes):
     box.write(DEFAULT_CONFIG, EIGHT)
     report = box.check(*options, "--", "true", env=standin(gpus))
     assert (report["exit"], len(report["workers"])) == (0, workers)
@@ -84,7 +84,7 @@ def test_num_processes_is_the_total_over_all_machines(box, total, exit_code, cod
     assert report["plan"]["workers"]["value"] == total // 2
 
 
-def test_a_slip_in_the_count_starts_nothing(box):
+def test_a_far_too_large_count_is_refused(box):
     assert "too-many-workers" in box.check("--cpu", "--nproc-per-node", 4_000_000_000)["codes"]
 
 
@@ -121,7 +121,7 @@ def test_a_job_for_cpus_sees_no_gpu_and_does_not_ask_the_driver(box, options, en
         (["--nproc-per-node", 2], {"CUDA_VISIBLE_DEVICES": "0,1"}, False),
     ],
 )
-def test_without_a_driver_only_the_peers_cpu_forms_run(box, options, env, runs):
+def test_without_a_driver_only_the_cpu_commands_of_torchrun_and_accelerate_run(box, options, env, runs):
     result = box.run(*options, "--", "true", env=env)
     assert (result.returncode == 0) == runs
     assert ("on CPUs" if runs else "--cpu") in result.stderr
@@ -161,7 +161,7 @@ except OSError:
     assert box.run("--cpu", "--", "python", "-c", worker).stdout == "held\n"
 
 
-def test_a_taken_port_is_refused_or_replaced_as_the_peers_do(box):
+def test_a_used_port_is_refused_like_torchrun_or_replaced_like_accelerate(box):
     with socket.create_server(("", 0)) as listener:
         port = listener.getsockname()[1]
         assert box.check("--cpu", "--master-port", port)["codes"] == ["port-in-use"]
@@ -169,7 +169,7 @@ def test_a_taken_port_is_refused_or_replaced_as_the_peers_do(box):
     assert values(result, "MASTER_PORT") != [str(port)] and "note[port-replaced]" in result.stderr
 
 
-def test_a_port_that_the_last_job_has_just_left_is_free(box):
+def test_a_port_that_the_last_job_has_just_closed_is_free(box):
     port = free_port()
     with socket.create_server(("", port)) as server, socket.create_connection(("127.0.0.1", port)):
         server.accept()[0].close()
@@ -184,7 +184,7 @@ def test_a_failed_worker_stops_the_rest_and_gives_its_code(box):
 @pytest.mark.parametrize(
     "separator, arguments", [([], ["1", "$", "a b"]), (["--"], ["--", "${local_rank}", "$$", "a b"])]
 )
-def test_arguments_are_rewritten_only_in_the_peers_form(box, separator, arguments):
+def test_arguments_are_rewritten_only_without_the_separator(box, separator, arguments):
     box.write("show.py", SHOW)
     result = box.run(*separator, "show.py", "--", "${local_rank}", "$$", "a b", env=standin(2))
     assert shown(result)[1]["argv"] == arguments
@@ -204,8 +204,8 @@ def test_the_accelerate_example_trains(box):
     assert_trained(box.run(*options, "--", "python", ROOT / "examples/with_accelerate.py"), 2, "gloo")
 
 
-@pytest.mark.skipif(os.geteuid() != 0, reason="it takes root to give up a capability")
-def test_a_port_that_is_not_ours_to_bind_is_refused(box):
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can drop a capability")
+def test_a_port_that_needs_privileges_is_refused(box):
     without = ["--bounding-set=-net_bind_service", "--inh-caps=-net_bind_service"]
     command = ["--net", "setpriv", *without, BINARY, "--cpu", "--master-port", 80, "--", "true"]
     result = box.run(*command, program="/usr/bin/unshare")

@@ -5,7 +5,7 @@ from support.workers import SHOW, shown
 
 
 @pytest.mark.parametrize("mask, gpus, code, exit_code", ON_ONE_GPU)
-def test_each_mask_gets_the_verdict_that_the_driver_implies(box, mask, gpus, code, exit_code):
+def test_each_mask_gets_the_finding_that_matches_how_the_driver_reads_it(box, mask, gpus, code, exit_code):
     assert_verdict(box, standin(1), mask, gpus, code, exit_code)
 
 
@@ -25,7 +25,7 @@ def masked(mask, gpus=4):
         (gpu_uuid(1)[len("GPU-") :], gpu_uuid(1)),
     ],
 )
-def test_the_hint_holds_a_value_that_passes(box, mask, corrected):
+def test_the_hint_contains_a_value_that_passes(box, mask, corrected):
     (finding,) = box.check(env=masked(mask))["findings"]
     assert finding["hint"] == f"use `CUDA_VISIBLE_DEVICES={corrected}`"
     assert box.check(env=masked(corrected))["findings"] == []
@@ -40,7 +40,7 @@ def test_the_hint_holds_a_value_that_passes(box, mask, corrected):
         (["--fit"], ["warning"]),
     ],
 )
-def test_a_mask_that_falls_short_passes_only_if_enough_remain(box, options, severities):
+def test_a_mask_with_a_missing_gpu_passes_only_if_enough_remain(box, options, severities):
     findings = box.check(*options, env=masked("2,3,4"))["findings"]
     assert [finding["severity"] for finding in findings] == severities
 
@@ -54,7 +54,7 @@ def test_every_worker_gets_the_whole_verified_list(box, mask, given):
     assert [worker["env"]["CUDA_VISIBLE_DEVICES"] for worker in workers] == [given, given]
 
 
-def test_gpu_ids_are_read_as_a_mask_and_blamed_on_their_line(box):
+def test_gpu_ids_are_read_as_a_mask_and_reported_with_their_line(box):
     box.write("c.yaml", "distributed_type: MULTI_GPU\ngpu_ids: '[0,1]'\n")
     (finding,) = box.check("--config_file", "c.yaml", env=standin(4))["findings"]
     assert finding["source"] == {"kind": "file", "path": "c.yaml", "line": 2}
@@ -71,19 +71,19 @@ def test_gpu_ids_are_read_as_a_mask_and_blamed_on_their_line(box):
         (gpu_uuid(2), "0", {"LSB_JOBID": 1}, ["error"]),
     ],
 )
-def test_gpu_ids_against_an_inherited_mask(box, inherited, ids, scheduler, expected):
+def test_gpu_ids_are_compared_with_an_inherited_mask(box, inherited, ids, scheduler, expected):
     findings = box.check("--gpu_ids", ids, env={**masked(inherited), **scheduler})["findings"]
     assert [(f["code"], f["severity"]) for f in findings] == [("gpu-ids-outside-mask", s) for s in expected]
 
 
 @pytest.mark.parametrize("mask", ["", "NoDevFiles", "7"])
-def test_no_hint_offers_the_gpus_that_a_scheduler_kept_back(box, mask):
+def test_no_hint_offers_the_gpus_that_a_scheduler_did_not_allocate(box, mask):
     (finding,) = box.check(env={**masked(mask), "PBS_JOBID": 1})["findings"]
     assert finding["hint"].startswith("ask PBS for GPUs")
 
 
 @pytest.mark.parametrize("mask, instance", [("[{1}]", 1), ("{0},{1}", 0)])
-def test_a_mig_instance_that_the_driver_does_not_list_is_not_called_absent(box, mask, instance):
+def test_a_mig_instance_that_the_driver_does_not_list_is_not_reported_as_missing(box, mask, instance):
     instances = [gpu_uuid(0, mig=number) for number in (0, 1)]
     findings = box.check(env={**standin(1, mig=2), "CUDA_VISIBLE_DEVICES": mask.format(*instances)})[
         "findings"
@@ -97,7 +97,7 @@ def test_a_prefix_of_several_uuids_is_not_offered_as_its_own_correction(box):
     assert "GPU-a" not in finding["hint"]
 
 
-def test_a_configs_short_list_is_named_as_the_obstacle(box):
+def test_a_configs_short_list_is_reported_as_the_cause(box):
     box.write("c.yaml", "distributed_type: MULTI_GPU\ngpu_ids: 0\n")
     (finding,) = box.check("--config_file", "c.yaml", "--num_processes", 2, env=standin(4))["findings"]
     assert finding["code"] == "too-few-gpus" and "`--gpu_ids all`" in finding["hint"]

@@ -11,7 +11,7 @@ from support.driver import standin
 from support.workers import SHOW, shown
 
 SECRET = {"HF_TOKEN": "hf_secret", "NCCL_TOKEN": "hf_secret"}
-HOSTILE = '0 1<a href="x">&\x1b[31m%0A\n::error::\uffff'
+SPECIAL_CHARACTERS = '0 1<a href="x">&\x1b[31m%0A\n::error::\uffff'
 
 
 def statuses(report):
@@ -42,7 +42,7 @@ def test_a_dry_run_shows_what_a_launch_gives_and_starts_nothing(box):
 
 @pytest.mark.parametrize("form", ["text", "json", "junit", "github"])
 @pytest.mark.parametrize("mode", [["check", "-v"], ["--dry-run"]])
-def test_no_output_holds_a_variable_that_is_not_ours(box, mode, form):
+def test_no_output_contains_an_unrelated_variable(box, mode, form):
     result = box.run(
         *mode, "--format", form, "--report", "r.json", "--", "true", env={**standin(1), **SECRET}
     )
@@ -50,8 +50,8 @@ def test_no_output_holds_a_variable_that_is_not_ours(box, mode, form):
     assert "hf_secret" not in result.stdout + result.stderr + (box.path / "r.json").read_text()
 
 
-def test_text_from_the_environment_stays_text(box):
-    env = {**standin(2), "CUDA_VISIBLE_DEVICES": HOSTILE}
+def test_text_from_the_environment_is_escaped(box):
+    env = {**standin(2), "CUDA_VISIBLE_DEVICES": SPECIAL_CHARACTERS}
     output = {
         form: box.run("check", "--format", form, env=env).stdout for form in ["text", "junit", "github"]
     }
@@ -60,7 +60,7 @@ def test_text_from_the_environment_stays_text(box):
     assert failure.get("type") == "mask-misread" and '<a href="x">&' in failure.get("message")
     (annotation,) = [line for line in output["github"].splitlines() if line.startswith("::")]
     assert "%250A" in annotation
-    assert HOSTILE in box.check(env=env)["findings"][0]["message"]
+    assert SPECIAL_CHARACTERS in box.check(env=env)["findings"][0]["message"]
 
 
 def test_an_annotation_points_at_the_configs_line(box):
@@ -71,7 +71,7 @@ def test_an_annotation_points_at_the_configs_line(box):
 
 
 @pytest.mark.parametrize("no_color, is_coloured", [(None, True), ("1", False)])
-def test_colour_is_for_a_terminal_that_wants_it(box, no_color, is_coloured):
+def test_a_terminal_gets_colour_unless_no_color_is_set(box, no_color, is_coloured):
     ours, theirs = pty.openpty()
     box.run("check", "--cpu", stdout=theirs, env={"TERM": "xterm", "NO_COLOR": no_color})
     assert (b"\x1b[" in os.read(ours, 4096)) == is_coloured
@@ -91,7 +91,7 @@ def test_strict_and_allow(box, options, env, exit_code):
     assert box.check(*options, env={**standin(1), "CUDA_LAUNCH_BLOCKING": 1, **env})["exit"] == exit_code
 
 
-def test_what_could_not_be_looked_at_is_unknown(box):
+def test_a_topic_that_could_not_be_checked_is_unknown(box):
     assumed = statuses(box.check("--assume-gpus", 8, "--", "bash", "train.sh", env=standin(init="hang")))
     assert [assumed[topic] for topic in ["driver", "gpus", "host", "python"]] == ["unknown"] * 4
     assert statuses(box.check(env=standin(1, with_nvml=False)))["gpus"] == "unknown"
@@ -108,7 +108,7 @@ def test_an_unreadable_config_is_a_finding_that_cannot_be_allowed(box):
     "command, exit_code, ending",
     [("true", 0, "finished"), ("false", 1, "rank-failed"), ("nowhere", 127, None)],
 )
-def test_the_report_holds_the_outcome(box, command, exit_code, ending):
+def test_the_report_contains_the_outcome(box, command, exit_code, ending):
     assert box.run("--cpu", "--report", "out.json", "--", command).returncode == exit_code
     report = json.loads((box.path / "out.json").read_text())
     assert (report["schema"], report["exit_code"]) == (1, exit_code)

@@ -1,4 +1,4 @@
-//! Each finding beside the nearest job that does not raise it.
+//! For each finding, a job that causes it and a similar job that does not.
 
 use super::job;
 use crate::model::finding::Severity::{self, Error, Note, Warning};
@@ -8,12 +8,12 @@ const FSDP: &str = "distributed_type: FSDP";
 const DEEPSPEED: &str = "distributed_type: DEEPSPEED";
 const TWO_MACHINES: &str = "distributed_type: DEEPSPEED; num_machines: 2";
 
-/// The head of the file, the rest of it, and the flags.
-type Case = (&'static str, &'static str, &'static str);
+/// The first lines of the file, the remaining lines, and the flags.
+type JobInput = (&'static str, &'static str, &'static str);
 
-/// The one finding of a job, and some words of its message or hint.
+/// A job, its only finding, and a part of that finding's message or hint.
 #[rustfmt::skip]
-const RAISED: &[(Case, Severity, &str, &str)] = &[
+const WITH_FINDING: &[(JobInput, Severity, &str, &str)] = &[
     ((MULTI, "num_processes: many", ""), Error, "config-invalid", "`num_processes` (c.yaml:2) is `many`"),
     ((MULTI, "num_machines: 0", ""), Error, "config-invalid", "1 or more"),
     ((MULTI, "main_process_port: 70000", ""), Error, "config-invalid", "from 0 to 65535"),
@@ -56,16 +56,16 @@ const RAISED: &[(Case, Severity, &str, &str)] = &[
     ((TWO_MACHINES, "", "deepspeed_multinode_launcher=nossh"), Warning, "deepspeed-launcher-replaced", "--local_rank"),
 
     (("distributed_type: NO", "", "num_processes=4"), Warning, "count-ignored", "`--multi_gpu`"),
-    ((FSDP, "fsdp_config: {version: 2}", "multi_gpu"), Warning, "setting-ignored", "`--multi_gpu` takes its place"),
+    ((FSDP, "fsdp_config: {version: 2}", "multi_gpu"), Warning, "setting-ignored", "`--multi_gpu` overrides it"),
     ((DEEPSPEED, "", "cpu"), Warning, "setting-ignored", "`distributed_type: DEEPSPEED` (c.yaml:1)"),
     ((FSDP, "parallelism_config: {parallelism_config_tp_size: 2}", "use_fsdp"), Warning, "setting-ignored", "--use_parallelism_config"),
-    ((DEEPSPEED, "dynamo_config: {backend: inductor, mode: max-autotune}", ""), Warning, "setting-ignored", "goes for `dynamo_mode`"),
+    ((DEEPSPEED, "dynamo_config: {backend: inductor, mode: max-autotune}", ""), Warning, "setting-ignored", "is true of `dynamo_mode`"),
     ((DEEPSPEED, "", "num_cpu_threads_per_process=4"), Warning, "setting-ignored", "under DeepSpeed"),
     ((DEEPSPEED, "", "offload_param_nvme_path=/n"), Warning, "setting-ignored", "export ACCELERATE_DEEPSPEED_OFFLOAD_PARAM_NVME_PATH=/n"),
     ((MULTI, "", "gradient_accumulation_steps=4"), Warning, "setting-ignored", "does not use DeepSpeed"),
     ((MULTI, "fsdp_config: {version: three}", ""), Warning, "setting-ignored", "does not use FSDP"),
     ((MULTI, "fp8_config: {backend: TE}", ""), Warning, "setting-ignored", "fp8"),
-    ((MULTI, "num_machines: 1", "machine_rank=1"), Warning, "setting-ignored", "trains alone"),
+    ((MULTI, "num_machines: 1", "machine_rank=1"), Warning, "setting-ignored", "does not join any others"),
     ((MULTI, "use_cpu: true", ""), Warning, "setting-ignored", "runs on GPUs"),
     ((MULTI, "enable_cpu_affinity: true", ""), Warning, "setting-ignored", "`--enable_cpu_affinity`"),
     ((MULTI, "rdzv_backend: c10d", ""), Warning, "setting-ignored", "`--rdzv_backend c10d`"),
@@ -73,12 +73,12 @@ const RAISED: &[(Case, Severity, &str, &str)] = &[
     ((MULTI, "fp16: true; mixed_precision: bf16", ""), Warning, "setting-ignored", "`fp16` (c.yaml:2)"),
     ((FSDP, "fsdp_config: {reshard_after_forward: NO_SHARD}", ""), Warning, "setting-ignored", "shards as `FULL_SHARD`"),
     ((FSDP, "fsdp_config: {version: 2, sharding_strategy: HYBRID_SHARD}", ""), Warning, "setting-ignored", "FSDP 2 reads"),
-    (("", "", "use_megatron_lm megatron_lm_eod_mask_loss=false"), Warning, "setting-ignored", "counts as true"),
+    (("", "", "use_megatron_lm megatron_lm_eod_mask_loss=false"), Warning, "setting-ignored", "is treated as true"),
     ((DEEPSPEED, "mixed_precision: bf16", "deepspeed_config_file=d"), Warning, "deepspeed-settings-twice", "`mixed_precision`"),
 ];
 
 #[rustfmt::skip]
-const HEALTHY: &[Case] = &[
+const WITHOUT_FINDING: &[JobInput] = &[
     ("", "", ""),
     (MULTI, "num_processes: many", "num_processes=2"),
     (MULTI, "num_processes: -1; num_machines: null; fsdp_config: {}; deepspeed_config: []; dynamo_config:", ""),
@@ -103,13 +103,13 @@ const HEALTHY: &[Case] = &[
     (TWO_MACHINES, "", "deepspeed_hostfile=h deepspeed_multinode_launcher=standard"),
 ];
 
-fn run((head, rest, words): Case) -> super::Job {
+fn run((head, rest, words): JobInput) -> super::ResolvedJob {
     job(&if rest.is_empty() { head.to_owned() } else { format!("{head}; {rest}") }, words)
 }
 
 #[test]
-fn each_fault_raises_one_finding_that_points_at_it() {
-    for &(case, severity, code, words) in RAISED {
+fn each_mistake_causes_one_finding_with_its_source() {
+    for &(case, severity, code, words) in WITH_FINDING {
         let findings = run(case).findings;
         let [finding] = &findings[..] else { panic!("{case:?}: {findings:#?}") };
         assert_eq!((finding.severity, finding.code.as_str()), (severity, code), "{case:?}");
@@ -119,14 +119,14 @@ fn each_fault_raises_one_finding_that_points_at_it() {
 }
 
 #[test]
-fn healthy_jobs_raise_none() {
-    for &case in HEALTHY {
+fn correct_jobs_have_no_findings() {
+    for &case in WITHOUT_FINDING {
         assert_eq!(run(case).findings, [], "{case:?}");
     }
 }
 
 #[test]
-fn a_flood_of_unknown_keys_is_summed_up() {
+fn many_unknown_keys_are_summarised() {
     let keys: String = (0..500).map(|n| format!("; key{n}: 1")).collect();
     let findings = job(&format!("{MULTI}{keys}"), "").findings;
     assert_eq!(findings.len(), 11);
@@ -134,14 +134,14 @@ fn a_flood_of_unknown_keys_is_summed_up() {
 }
 
 #[test]
-fn a_secret_is_not_repeated() {
+fn a_secret_is_not_printed() {
     let findings = job("", "aws_secret_access_key=hunter2").findings;
     assert_eq!(findings[0].code, "setting-ignored");
     assert!(!format!("{findings:?}").contains("hunter2"));
 }
 
 #[test]
-fn settings_that_the_workers_accelerate_predates_are_refused() {
+fn settings_newer_than_the_installed_accelerate_are_refused() {
     let fsdp2 = "distributed_type: FSDP; fsdp_config: {version: 2}";
     let parallel = &format!("{fsdp2}; parallelism_config: {{parallelism_config_tp_size: 2}}");
     let cases = [

@@ -1,5 +1,5 @@
-//! From a config's text and some flags to findings and variables. `tests/dropin` compares the
-//! variables with those of the real accelerate.
+//! Tests the findings and variables that a config and flags produce. `tests/dropin` compares the variables
+//! with those that the real accelerate sets.
 
 mod findings;
 mod reading;
@@ -8,29 +8,29 @@ mod shape;
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use super::{Config, Context, Given, Settings, resolve};
+use super::{AccelerateSettings, Config, Given, NodeContext, resolve};
 use crate::model::environment::Environment;
 use crate::model::finding::Finding;
 use crate::model::source::Source;
 
-/// `yaml` has `;` for its line ends, and is empty for no file. `words` holds flags as `name` or
-/// `name=value`, and variables as `NAME=value`.
-struct Job {
-    settings: Settings,
+/// In the arguments of `job`, `yaml` uses `;` to end a line, and is empty if there is no file. `words`
+/// contains flags as `name` or `name=value`, and variables as `NAME=value`.
+struct ResolvedJob {
+    settings: AccelerateSettings,
     findings: Vec<Finding>,
     environment: Environment,
 }
 
-fn job(yaml: &str, words: &str) -> Job {
+fn job(yaml: &str, words: &str) -> ResolvedJob {
     let config = (!yaml.is_empty()).then(|| parse(yaml.replace("; ", "\n").as_bytes()).unwrap());
-    Job::new(config.as_ref(), words)
+    ResolvedJob::new(config.as_ref(), words)
 }
 
 fn parse(bytes: &[u8]) -> Result<Config, Finding> {
     Config::parse(Path::new("c.yaml"), bytes)
 }
 
-impl Job {
+impl ResolvedJob {
     fn new(config: Option<&Config>, words: &str) -> Self {
         let pairs = words.split_whitespace().map(|word| word.split_once('=').unwrap_or((word, "true")));
         let (variables, flags): (Vec<_>, Vec<_>) =
@@ -50,7 +50,7 @@ impl Job {
 
     fn variables_with(&self, gpu_names: &[&str], driver: &str) -> BTreeMap<String, String> {
         let workers = self.settings.num_processes.as_ref().map_or(2, |total| total.value);
-        let context = Context {
+        let context = NodeContext {
             environment: &self.environment,
             working_directory: Path::new("/cwd"),
             local_workers: workers,

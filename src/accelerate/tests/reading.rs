@@ -1,4 +1,4 @@
-//! Files as people save them, and bytes that nobody would.
+//! Reading configs in the formats that editors produce, and reading arbitrary bytes.
 
 use std::fs;
 use std::io::Write;
@@ -9,7 +9,7 @@ use nix::sys::stat::Mode;
 use proptest::prelude::*;
 use proptest::sample::select;
 
-use super::{Job, parse};
+use super::{ResolvedJob, parse};
 use crate::accelerate::{default_config, read, table};
 use crate::model::environment::Environment;
 
@@ -28,7 +28,7 @@ fn utf16(text: &str, bytes: fn(u16) -> [u8; 2]) -> Vec<u8> {
 }
 
 #[test]
-fn every_way_of_saving_a_config_means_the_same() {
+fn all_encodings_and_spellings_of_a_config_are_equivalent() {
     let windows = format!("\u{feff}{}", CLEAN.replace('\n', "\r\n"));
     let json = r#"{"distributed_type":"FSDP","mixed_precision":"no","num_processes":4,"gpu_ids":null,
         "fsdp_config":{"fsdp_version":2,"fsdp_offload_params":true,"fsdp_state_dict_type":"SHARDED_STATE_DICT"}}"#;
@@ -52,7 +52,7 @@ fn every_way_of_saving_a_config_means_the_same() {
         [b"# caf\xe9\n", CLEAN.as_bytes()].concat(),
     ];
     let meaning = |bytes: &[u8]| {
-        let job = Job::new(Some(&parse(bytes).unwrap()), "");
+        let job = ResolvedJob::new(Some(&parse(bytes).unwrap()), "");
         (job.variables(), job.settings.num_processes.map(|total| total.value), job.findings)
     };
     for bytes in texts.map(String::into_bytes).into_iter().chain(encoded) {
@@ -61,7 +61,7 @@ fn every_way_of_saving_a_config_means_the_same() {
 }
 
 #[test]
-fn a_broken_file_gets_its_name_line_and_cause() {
+fn a_syntax_error_gives_the_file_the_line_and_the_cause() {
     let cases: [(&[u8], &str); 9] = [
         (b"```yaml\na: 1\n```\n", "from Markdown"),
         (b"{\n\t// why\n\t\"a\": 1, \"b\" 2 }", "`//` comments"),
@@ -70,7 +70,7 @@ fn a_broken_file_gets_its_name_line_and_cause() {
         (b"- a\n", "c.yaml:1: it has no keys"),
         (b"a: 1\nb: [1\nc: 2\n", "c.yaml:3: did not find expected ',' or ']'"),
         (b"a:\n\tb: 1\n", "indent with spaces"),
-        (b"a: 1\nb: caf\xe9\n", "c.yaml:2: this value holds"),
+        (b"a: 1\nb: caf\xe9\n", "c.yaml:2: this value contains"),
         (b"a: 1\n---\nb: 2\n", "more than one document"),
     ];
     for (bytes, words) in cases {
@@ -80,7 +80,7 @@ fn a_broken_file_gets_its_name_line_and_cause() {
 }
 
 #[test]
-fn what_is_not_a_small_file_is_refused() {
+fn missing_large_and_endless_files_are_refused() {
     let folder = tempfile::tempdir().unwrap();
     let path = |name| folder.path().join(name);
     nix::unistd::mkfifo(&path("fifo"), Mode::S_IRWXU).unwrap();
@@ -133,12 +133,12 @@ fn the_default_config_is_under_the_first_root_that_is_set() {
     }
 }
 
-/// Whatever the input, there is no panic, and nothing comes out that could upset a terminal or `exec`.
-fn survives(bytes: &[u8], words: &str) {
+/// No input may cause a panic, or produce text that is unsafe for a terminal or for `exec`.
+fn assert_handled_safely(bytes: &[u8], words: &str) {
     let findings = match parse(bytes) {
         Err(finding) => vec![finding],
         Ok(config) => {
-            let job = Job::new(Some(&config), words);
+            let job = ResolvedJob::new(Some(&config), words);
             for (name, value) in job.variables() {
                 assert!(name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_'), "{name:?}");
                 assert!(!value.contains('\0'), "{value:?}");
@@ -162,9 +162,9 @@ fn names() -> impl Strategy<Value = &'static str> {
     select(rows.chain(table::OTHER_TOP_LEVEL_KEYS.iter().chain(VALUES).copied()).collect::<Vec<_>>())
 }
 
-/// Real keys in any place with any value, and flags likewise.
+/// Real keys in any place with any value, and real flags with any value.
 fn jobs() -> impl Strategy<Value = (String, String)> {
-    let pairs = |most| prop::collection::vec((names(), select(VALUES)), 0..most);
+    let pairs = |max| prop::collection::vec((names(), select(VALUES)), 0..max);
     let section = select(table::sections().map(|(name, _)| name).collect::<Vec<_>>());
     let head = (select(&["FSDP", "DEEPSPEED", "NO", "MEGATRON_LM"][..]), select(VALUES), select(VALUES));
     (head, pairs(4), section, pairs(12), pairs(3)).prop_map(
@@ -186,25 +186,25 @@ proptest! {
     #![proptest_config(crate::seeded())]
 
     #[test]
-    fn any_bytes_are_survived(bytes in prop::collection::vec(any::<u8>(), 0..200)) {
-        survives(&bytes, "");
+    fn arbitrary_bytes_are_handled_safely(bytes in prop::collection::vec(any::<u8>(), 0..200)) {
+        assert_handled_safely(&bytes, "");
     }
 
     #[test]
-    fn any_punctuation_is_survived(text in r#"([-?:,\[\]{}#!|>'"%\\ \t\n]|: |- |&a |\*a|<<: |---|a|0){0,60}"#) {
-        survives(text.as_bytes(), "");
+    fn arbitrary_punctuation_is_handled_safely(text in r#"([-?:,\[\]{}#!|>'"%\\ \t\n]|: |- |&a |\*a|<<: |---|a|0){0,60}"#) {
+        assert_handled_safely(text.as_bytes(), "");
     }
 
     #[test]
-    fn a_damaged_config_is_survived(at in 0..CLEAN.len(), cut in 0..20usize, patch in prop::collection::vec(any::<u8>(), 0..4)) {
+    fn a_damaged_config_is_handled_safely(at in 0..CLEAN.len(), cut in 0..20usize, patch in prop::collection::vec(any::<u8>(), 0..4)) {
         let mut bytes = CLEAN.as_bytes().to_vec();
         bytes.splice(at..(at + cut).min(CLEAN.len()), patch);
-        survives(&bytes, "");
+        assert_handled_safely(&bytes, "");
     }
 
     #[test]
-    fn any_value_of_any_key_is_survived((yaml, words) in jobs()) {
-        survives(yaml.as_bytes(), &words);
+    fn any_value_of_any_key_is_handled_safely((yaml, words) in jobs()) {
+        assert_handled_safely(yaml.as_bytes(), &words);
     }
 
     #[test]

@@ -3,9 +3,9 @@
 use super::job;
 
 #[test]
-fn who_is_on_cpus_and_who_has_ranks() {
+fn the_config_and_flags_decide_the_count_the_device_and_the_ranks() {
     let cases = [
-        // The file, the flags; then the count, on CPUs, unranked.
+        // The file and the flags. Expected: the process count, whether on CPUs, whether without ranks.
         ("distributed_type: MULTI_GPU", "", (None, false, false)),
         ("distributed_type: MULTI_GPU; num_processes: 8", "num_processes=2", (Some(2), false, false)),
         ("distributed_type: MULTI_GPU; num_processes: 8", "cpu", (Some(8), true, false)),
@@ -25,7 +25,7 @@ fn who_is_on_cpus_and_who_has_ranks() {
 }
 
 #[test]
-fn gpu_ids_come_in_many_forms() {
+fn gpu_ids_can_be_written_in_several_forms() {
     let cases = [("0", Some("0")), ("0,1", Some("0,1")), ("[0, 1]", Some("0,1")), ("\"0, 1\"", Some("0,1"))];
     for (written, mask) in cases.into_iter().chain([("all", None), ("ALL", None), ("null", None)]) {
         let ids = job(&format!("distributed_type: NO; gpu_ids: {written}"), "").settings.gpu_ids;
@@ -58,7 +58,7 @@ fn workers_on_cpus_share_the_cores() {
 }
 
 #[test]
-fn rtx_40_cards_on_an_old_driver_go_without_p2p_and_infiniband() {
+fn rtx_40_cards_on_an_old_driver_disable_p2p_and_infiniband() {
     const RTX: &str = "NVIDIA GeForce RTX 4090";
     let both = ["NCCL_IB_DISABLE", "NCCL_P2P_DISABLE"];
     let cases: [(&str, &[&str], &str, &[&str]); 8] = [

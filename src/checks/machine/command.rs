@@ -1,8 +1,8 @@
-//! Whether the command, and the script that it names, can be started at all.
+//! Checks that the command, and the script that it names, can be started.
 
 use std::path::Path;
 
-use super::{runs_here, typed};
+use super::common::{runs_here, shell_quoted};
 use crate::checks::Case;
 use crate::facts::program::Obstacle;
 use crate::model::finding::{Finding, codes};
@@ -13,39 +13,39 @@ use crate::text::{nearest, printable};
 const SUBCOMMANDS: [&str; 6] = ["check", "diagnose", "explain", "shims", "completions", "man"];
 
 codes! {
-    /// The command is not on `PATH`, or there is no file at the path given. As in a shell, a program
-    /// in the working directory needs `./` before its name, and aliases and shell functions do not
-    /// count. In a batch job, activate the environment or load the module before the launch.
+    /// The command is not on `PATH`, or there is no file at the given path. As in a shell, a program in the
+    /// working directory needs `./` before its name. Aliases and shell functions cannot be used. In a batch
+    /// job, activate the environment or load the module before the launch.
     COMMAND_NOT_FOUND = "command-not-found", Python, NotFound;
 
-    /// The command exists but cannot be executed: it is a directory, it lacks execute permission, or
-    /// its `#!` line names an interpreter that is not there. The last happens when an environment is
-    /// moved, and when a script is saved with Windows line endings.
+    /// The command exists but cannot be executed: it is a directory, it has no execute permission, or its
+    /// `#!` line names an interpreter that does not exist. The `#!` line breaks when an environment is moved,
+    /// or when a script is saved with Windows line endings.
     COMMAND_NOT_EXECUTABLE = "command-not-executable", Python, NotExecutable;
 
-    /// A script or module needs Python, and none was found. gpulaunch takes `PYTHON_EXEC`, else the
-    /// Python of the active virtual or conda environment, else the one beside its own binary, else
-    /// `python` or `python3` on `PATH`. Activate the environment that the job needs.
+    /// A script or module needs Python, but no Python was found. gpulaunch tries, in this order:
+    /// `PYTHON_EXEC`, the Python of the active virtual or conda environment, the Python in the directory of
+    /// its own binary, and `python` or `python3` on `PATH`. Activate the environment that the job needs.
     PYTHON_NOT_FOUND = "python-not-found", Python, NotFound;
 
-    /// The script that Python is to run does not exist, or `-m` was given a file's name in place of a
-    /// module's. A relative path starts at the directory that gpulaunch is started in, which under
-    /// `sbatch` is where the job was submitted.
+    /// The Python script does not exist, or `-m` was given a file name instead of a module name. A relative
+    /// path starts at the directory in which gpulaunch is started. Under `sbatch`, that is the directory from
+    /// which the job was submitted.
     SCRIPT_NOT_FOUND = "script-not-found", Python, Job;
 
-    /// Python cannot run a notebook file. To train from inside the notebook, pass the training
-    /// function to `notebook_launcher` (`from gpulaunch import notebook_launcher`), which works even
-    /// after the kernel has used CUDA. Or make a script of it: `jupyter nbconvert --to script`.
+    /// Python cannot run a notebook file. To train from inside the notebook, pass the training function to
+    /// `notebook_launcher` (`from gpulaunch import notebook_launcher`), which works even after the kernel has
+    /// used CUDA. Or convert the notebook to a script with `jupyter nbconvert --to script`.
     TARGET_IS_NOTEBOOK = "target-is-notebook", Python, Job;
 }
 
 pub fn can_start(case: Case<'_>) -> Vec<Finding> {
     let obstacle = case.facts.program.as_ref().and_then(|program| program.obstacle.as_ref());
     obstacle
-        .filter(|obstacle| runs_here(case) || travels_with_the_project(obstacle))
+        .filter(|obstacle| runs_here(case) || is_in_project_files(obstacle))
         .map(|obstacle| match mistyped_subcommand(obstacle, case.request) {
-            Some(meant) => {
-                Finding { hint: format!("did you mean `gpulaunch {meant}`?"), ..finding(obstacle) }
+            Some(suggestion) => {
+                Finding { hint: format!("did you mean `gpulaunch {suggestion}`?"), ..finding(obstacle) }
             }
             None => finding(obstacle),
         })
@@ -59,8 +59,9 @@ fn mistyped_subcommand(obstacle: &Obstacle, request: &Request) -> Option<&'stati
     nearest(name.to_str().filter(|_| is_first_word)?, SUBCOMMANDS)
 }
 
-/// A machine that lints or submits for another shares the project's files with it, and maybe no more.
-fn travels_with_the_project(obstacle: &Obstacle) -> bool {
+/// A machine that checks or submits a job for another machine has the project's files, but it may not have
+/// the other machine's programs and absolute paths.
+fn is_in_project_files(obstacle: &Obstacle) -> bool {
     match obstacle {
         Obstacle::NoScript { path, .. } | Obstacle::Directory(path) | Obstacle::NoPermission(path) => {
             path.is_relative()
@@ -72,8 +73,8 @@ fn travels_with_the_project(obstacle: &Obstacle) -> bool {
 }
 
 fn finding(obstacle: &Obstacle) -> Finding {
-    let meant = |instead: Option<&Path>, otherwise: &str| {
-        instead.map_or(otherwise.to_owned(), |instead| format!("did you mean `{}`?", typed(instead)))
+    let suggestion = |instead: Option<&Path>, otherwise: &str| {
+        instead.map_or(otherwise.to_owned(), |instead| format!("did you mean `{}`?", shell_quoted(instead)))
     };
     match obstacle {
         Obstacle::NoCommand { name, instead } => {
@@ -90,8 +91,8 @@ fn finding(obstacle: &Obstacle) -> Finding {
                 _ => ("is not on PATH", "activate the environment that has it, or give its full path"),
             };
             COMMAND_NOT_FOUND.error(
-                format!("the command `{}` {problem}", typed(name)),
-                meant(instead.as_deref(), otherwise),
+                format!("the command `{}` {problem}", shell_quoted(name)),
+                suggestion(instead.as_deref(), otherwise),
             )
         }
         Obstacle::NoPython => PYTHON_NOT_FOUND.error(
@@ -100,41 +101,48 @@ fn finding(obstacle: &Obstacle) -> Finding {
         ),
         Obstacle::NoPythonExec(name) => PYTHON_NOT_FOUND
             .error(
-                format!("PYTHON_EXEC names `{}`, which cannot be run", typed(name)),
+                format!("PYTHON_EXEC names `{}`, which cannot be run", shell_quoted(name)),
                 "correct it, or `unset PYTHON_EXEC`",
             )
             .about(&Source::variable("PYTHON_EXEC")),
-        Obstacle::Directory(path) => COMMAND_NOT_EXECUTABLE
-            .error(format!("`{}` is a directory", typed(path)), "name the program or script inside it"),
-        Obstacle::NoPermission(path) => COMMAND_NOT_EXECUTABLE
-            .error(format!("`{}` is not executable", typed(path)), format!("run `chmod +x {}`", typed(path))),
+        Obstacle::Directory(path) => COMMAND_NOT_EXECUTABLE.error(
+            format!("`{}` is a directory", shell_quoted(path)),
+            "name the program or script inside it",
+        ),
+        Obstacle::NoPermission(path) => COMMAND_NOT_EXECUTABLE.error(
+            format!("`{}` is not executable", shell_quoted(path)),
+            format!("run `chmod +x {}`", shell_quoted(path)),
+        ),
         Obstacle::NoInterpreter { script, interpreter } if interpreter.ends_with('\r') => {
             COMMAND_NOT_EXECUTABLE.error(
-                format!("`{}` has Windows line endings, which spoil its `#!` line", typed(script)),
-                format!(r"run `sed -i 's/\r$//' {}`", typed(script)),
+                format!("`{}` has Windows line endings, which break its `#!` line", shell_quoted(script)),
+                format!(r"run `sed -i 's/\r$//' {}`", shell_quoted(script)),
             )
         }
         Obstacle::NoInterpreter { script, interpreter } => COMMAND_NOT_EXECUTABLE.error(
             format!(
                 "the `#!` line of `{}` names `{}`, which was not found",
-                typed(script),
+                shell_quoted(script),
                 printable(interpreter)
             ),
             "correct that line, or reinstall the package if its environment was moved",
         ),
         Obstacle::NoScript { path, instead } => SCRIPT_NOT_FOUND.error(
-            format!("the script `{}` does not exist", typed(path)),
-            meant(instead.as_deref(), "check the path against the working directory; a module needs `-m`"),
+            format!("the script `{}` does not exist", shell_quoted(path)),
+            suggestion(
+                instead.as_deref(),
+                "check the path against the working directory; a module needs `-m`",
+            ),
         ),
         Obstacle::FileAsModule(name) => SCRIPT_NOT_FOUND.error(
-            format!("`-m` takes a module's name, and `{}` is a file's", typed(name)),
+            format!("`-m` takes a module name, but `{}` is a file name", shell_quoted(name)),
             format!(
-                "drop `-m`, or write `-m {}`",
-                typed(name.trim_start_matches("./").trim_end_matches(".py").replace('/', "."))
+                "remove `-m`, or write `-m {}`",
+                shell_quoted(name.trim_start_matches("./").trim_end_matches(".py").replace('/', "."))
             ),
         ),
         Obstacle::Notebook(path) => TARGET_IS_NOTEBOOK.error(
-            format!("`{}` is a notebook, which Python cannot run", typed(path)),
+            format!("`{}` is a notebook, which Python cannot run", shell_quoted(path)),
             "inside it, use `from gpulaunch import notebook_launcher` and `notebook_launcher(train)`",
         ),
     }
@@ -144,7 +152,10 @@ fn finding(obstacle: &Obstacle) -> Finding {
 mod tests {
     #[test]
     fn every_subcommand_can_be_suggested() {
-        let whole = crate::cli::command::whole();
-        assert_eq!(Vec::from_iter(whole.get_subcommands().map(clap::Command::get_name)), super::SUBCOMMANDS);
+        let definition = crate::cli::command::with_subcommands();
+        assert_eq!(
+            Vec::from_iter(definition.get_subcommands().map(clap::Command::get_name)),
+            super::SUBCOMMANDS
+        );
     }
 }

@@ -1,39 +1,40 @@
-//! The CPUs that we were given, against the workers and the binding asked for.
+//! Compares the job's CPUs with the number of workers and with the requested binding.
 
-use super::runs_here;
+use super::common::runs_here;
 use crate::checks::Case;
 use crate::model::finding::{Finding, codes};
 use crate::plan::binding::{self, Unbound};
 use crate::text::{count, numbered};
 
 codes! {
-    /// The job was given fewer CPUs than it has workers, on a machine that has more. Each worker keeps a
-    /// CPU busy feeding its GPU, and every collective waits for the slowest, so the whole job crawls.
-    /// SLURM gives a task one CPU unless `--cpus-per-task` says otherwise, and some versions need that
-    /// option on `srun` as well as on `sbatch`. In a container, raise `--cpus` or the pod's CPU limit.
+    /// The job has fewer CPUs than workers, although the machine has more CPUs. Each worker needs a whole CPU
+    /// to send work to its GPU, and every collective waits for the slowest worker, so the whole job is very
+    /// slow. SLURM gives a task one CPU unless you set `--cpus-per-task`, and some versions need that option
+    /// on both `srun` and `sbatch`. In a container, raise `--cpus` or the pod's CPU limit.
     TOO_FEW_CPUS = "too-few-cpus", Host, Job;
 
-    /// `--numa-binding` or `--enable_cpu_affinity` cannot hold some workers to the CPUs near their GPUs,
-    /// so those workers run on all of the job's CPUs. Binding never goes outside the CPUs that the job was
-    /// given: ask the scheduler for CPUs on each GPU's NUMA node (`--gres-flags=enforce-binding`), or for
-    /// the whole machine. Virtual machines often hide the topology altogether.
+    /// `--numa-binding` or `--enable_cpu_affinity` cannot bind some workers to the CPUs near their GPUs, so
+    /// those workers run on all of the job's CPUs. Binding uses only the CPUs that the job was given. Ask the
+    /// scheduler for CPUs on each GPU's NUMA node (`--gres-flags=enforce-binding`), or for the whole machine.
+    /// Virtual machines often do not show their topology at all.
     NOT_BOUND = "cpu-binding-impossible", Host, Job;
 }
 
 pub fn too_few(case: Case<'_>) -> Vec<Finding> {
     let host = &case.facts.host;
     let (given, workers) = (host.cpu_quota.unwrap_or(host.cpus.len()), case.plan.workers.value as usize);
-    // On a small machine there is nothing to change, and a job on CPUs may crowd them on purpose.
+    // On a small machine the user cannot get more CPUs, and a CPU job may share CPUs on purpose.
     if given >= workers || given >= host.online_cpus || !case.plan.on_gpus || !runs_here(case) {
         return Vec::new();
     }
-    let plenty = (4 * workers).min(host.online_cpus);
+    let recommended = (4 * workers).min(host.online_cpus);
     let (limit, hint) = match (host.cpu_quota, &case.facts.slurm) {
-        (_, Some(_)) => {
-            ("SLURM's allocation", format!("ask for more, on `srun` too: `--cpus-per-task={plenty}`"))
-        }
+        (_, Some(_)) => (
+            "SLURM's allocation",
+            format!("ask for more CPUs, on `srun` too: `--cpus-per-task={recommended}`"),
+        ),
         (Some(_), None) => {
-            ("the cgroup's quota", format!("raise the container's limit: `docker run --cpus={plenty}`"))
+            ("the cgroup's quota", format!("raise the container's limit: `docker run --cpus={recommended}`"))
         }
         (None, None) => (
             "the affinity mask",
@@ -41,7 +42,7 @@ pub fn too_few(case: Case<'_>) -> Vec<Finding> {
         ),
     };
     let message = format!(
-        "{limit} leaves {workers} workers only {} of this host's {}",
+        "{limit} gives {workers} workers only {} of this host's {}",
         count(given, "CPU"),
         host.online_cpus
     );
@@ -55,7 +56,7 @@ pub fn binding(case: Case<'_>) -> Vec<Finding> {
     let source = &asked.source;
     if !case.plan.on_gpus {
         let message = format!("{source} binds workers to the CPUs near their GPUs, and this job has no GPUs");
-        return vec![NOT_BOUND.warning(message, "drop the option").about(source)];
+        return vec![NOT_BOUND.warning(message, "remove the option").about(source)];
     }
     let gpus = case.plan.used_devices(case.facts);
     let decisions = binding::decide(asked.value, &case.facts.host, gpus);
@@ -64,11 +65,11 @@ pub fn binding(case: Case<'_>) -> Vec<Finding> {
     };
     let (why, hint) = match *reason {
         Unbound::UnknownNode => {
-            ("this host does not say which NUMA node a GPU is on".into(), "drop the option")
+            ("this host does not report which NUMA node a GPU is on".into(), "remove the option")
         }
         Unbound::NoCpusOn { node } => (
             format!("the job has no CPU on NUMA node {node}"),
-            "ask for CPUs near every GPU, or drop the option",
+            "ask for CPUs near every GPU, or remove the option",
         ),
         Unbound::TooFewCores { node, cores, gpus } => (
             format!("the job has {} for the {gpus} GPUs of NUMA node {node}", count(cores, "core")),

@@ -1,14 +1,14 @@
 //! DeepSpeed's JSON file.
 
-use super::{error_if, runs_here, typed, uses_torch};
+use super::common::{error_if, runs_here, shell_quoted, uses_torch};
 use crate::checks::Case;
 use crate::model::finding::{Finding, codes};
 
 codes! {
-    /// The DeepSpeed file that the config or the command line names does not exist, or is not JSON.
-    /// Workers open it only after they have imported everything, and report it in obscure words.
-    /// A relative path starts at the working directory, not at the accelerate config. JSON has no
-    /// comments and no comma before a closing bracket.
+    /// The DeepSpeed file that the config or the command line names does not exist, or is not valid JSON.
+    /// Workers open it only after all their imports, and their error message is hard to understand. A
+    /// relative path starts at the working directory, not at the accelerate config. JSON does not allow
+    /// comments, or a comma before a closing bracket.
     DEEPSPEED_FILE = "deepspeed-file-unusable", Config, Job;
 }
 
@@ -23,11 +23,11 @@ pub fn file(case: Case<'_>) -> Vec<Finding> {
     let (problem, hint) = match &unusable.syntax_error {
         Some(error) => (format!("is not valid JSON: {error}"), "correct the file at that place"),
         None if path.is_relative() => {
-            ("does not exist".into(), "give its path from the working directory, or in full")
+            ("does not exist".into(), "give an absolute path, or a path relative to the working directory")
         }
         None => ("does not exist".into(), "correct the path, or copy the file to this machine"),
     };
     let severity = error_if(!unusable.is_argument && (uses_torch(case) || case.facts.program.is_none()));
-    let message = format!("the DeepSpeed file `{}`, from {source}, {problem}", typed(path));
+    let message = format!("the DeepSpeed file `{}`, from {source}, {problem}", shell_quoted(path));
     vec![DEEPSPEED_FILE.at(severity, message, hint).about(source)]
 }

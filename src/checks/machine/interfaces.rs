@@ -1,6 +1,6 @@
-//! `NCCL_SOCKET_IFNAME` and `GLOO_SOCKET_IFNAME` against this host's interfaces, each in its syntax.
+//! Compares `NCCL_SOCKET_IFNAME` and `GLOO_SOCKET_IFNAME` with this host's interfaces. Their syntax differs.
 
-use super::{error_if, has_several_ranks, on_gpus_only, runs_here, typed, uses_torch};
+use super::common::{error_if, has_several_ranks, on_gpus_only, runs_here, shell_quoted, uses_torch};
 use crate::checks::Case;
 use crate::facts::host::Interface;
 use crate::model::finding::{Finding, codes};
@@ -9,19 +9,19 @@ use crate::placer::{Role, is_loopback};
 use crate::text::{join, printable};
 
 codes! {
-    /// `NCCL_SOCKET_IFNAME` selects no interface of this host that is up and has an address, so NCCL
-    /// cannot start, even on one node; or it selects only loopback, which other nodes cannot reach.
-    /// It takes prefixes (`eth,ib`), exact names after `=` (`=eth0`), or exclusions after `^`
-    /// (`^lo,docker`), with no spaces. A value copied from another cluster is the usual cause.
+    /// `NCCL_SOCKET_IFNAME` selects no interface of this host that is up and has an address, so NCCL cannot
+    /// start, even on a single node. Or it selects only loopback, which other nodes cannot reach. The
+    /// variable accepts prefixes (`eth,ib`), exact names after `=` (`=eth0`), or exclusions after `^`
+    /// (`^lo,docker`), with no spaces. The usual cause is a value copied from another cluster.
     NCCL_INTERFACE = "nccl-interface", Environment, Job;
 
-    /// `GLOO_SOCKET_IFNAME` names something that is not an interface with an address on this host, and
-    /// Gloo fails with "Unable to find address for". Unlike NCCL it takes only whole names, separated by
-    /// commas: no prefixes, no `^` and no `=`. Jobs on GPUs often make a Gloo group too.
+    /// `GLOO_SOCKET_IFNAME` contains a name that is not an interface with an address on this host, so Gloo
+    /// fails with "Unable to find address for". Unlike NCCL, Gloo accepts only complete names, separated by
+    /// commas: no prefixes, no `^` and no `=`. Jobs on GPUs often create a Gloo group too.
     GLOO_INTERFACE = "gloo-interface", Environment, Job;
 }
 
-/// A variable that selects interfaces, and those that there are.
+/// A variable that selects interfaces, and all the interfaces of this host.
 struct Selection<'a> {
     name: &'static str,
     text: Sourced<String>,
@@ -30,20 +30,21 @@ struct Selection<'a> {
 
 impl<'a> Selection<'a> {
     fn of(case: Case<'a>, name: &'static str) -> Option<Self> {
-        // Both libraries take a single character for no setting.
+        // Both libraries treat a value of one character as not set.
         let text = case.request.environment.sourced(name).filter(|text| text.value.len() > 1)?;
         Some(Self { name, text, all: case.facts.host.interfaces.as_deref().filter(|_| runs_here(case))? })
     }
 
     fn setting(&self) -> String {
-        format!("{}={}", self.name, typed(&self.text.value))
+        format!("{}={}", self.name, shell_quoted(&self.text.value))
     }
 
     fn usable(&self) -> impl Iterator<Item = &'a Interface> + use<'a> {
         self.all.iter().filter(|interface| interface.is_up && interface.has_address)
     }
 
-    /// Suggests what NCCL would make of the value, else a physical interface.
+    /// Suggests a physical interface if there is one, and prefers an interface that NCCL's syntax would
+    /// select.
     fn hint(&self) -> String {
         let is_virtual = |it: &Interface| {
             it.is_loopback
@@ -53,9 +54,12 @@ impl<'a> Selection<'a> {
         let (name, choices) = (self.name, join(self.usable().map(|it| printable(&it.name)), ", "));
         match best {
             Some(best) => {
-                format!("`export {name}={}` (this host has {choices}), or `unset {name}`", typed(&best.name))
+                format!(
+                    "`export {name}={}` (this host has {choices}), or `unset {name}`",
+                    shell_quoted(&best.name)
+                )
             }
-            None => format!("`unset {name}`, and bring an interface up"),
+            None => format!("`unset {name}`, and enable a network interface"),
         }
     }
 }
@@ -94,10 +98,10 @@ fn nccl_selects(list: &str, name: &str) -> bool {
     is_listed != excludes
 }
 
-/// Several launchers that meet on loopback are all on this host.
+/// If the rendezvous address is loopback, all the launchers are on this host.
 fn has_other_hosts(case: Case<'_>) -> bool {
-    let Role::MultiNode(meeting) = &case.plan.part.role else { return false };
-    case.plan.part.nodes > 1 && !is_loopback(&meeting.host.value)
+    let Role::MultiNode(rendezvous) = &case.plan.part.role else { return false };
+    case.plan.part.nodes > 1 && !is_loopback(&rendezvous.host.value)
 }
 
 pub fn gloo(case: Case<'_>) -> Vec<Finding> {
@@ -111,15 +115,16 @@ pub fn gloo(case: Case<'_>) -> Vec<Finding> {
 
 fn gloo_problem(list: &str, interfaces: &[Interface]) -> Option<String> {
     if list.starts_with(['^', '=']) {
-        return Some("is in NCCL's syntax, but Gloo takes only whole interface names".into());
+        return Some("is in NCCL's syntax, but Gloo accepts only complete interface names".into());
     }
     list.split_terminator(',').find_map(|name| {
         match interfaces.iter().find(|interface| interface.name == name) {
             Some(interface) if interface.has_address => None,
-            Some(_) => Some(format!("names {}, which has no address", typed(name))),
-            None => {
-                Some(format!("names {}, and this host has no interface of exactly that name", typed(name)))
-            }
+            Some(_) => Some(format!("names {}, which has no address", shell_quoted(name))),
+            None => Some(format!(
+                "names {}, and this host has no interface of exactly that name",
+                shell_quoted(name)
+            )),
         }
     })
 }
@@ -146,14 +151,14 @@ mod tests {
     }
 
     #[test]
-    fn gloo_wants_every_name_whole_and_with_an_address() {
+    fn gloo_needs_complete_names_of_interfaces_that_have_an_address() {
         let interface =
             |name: &str, has_address| Interface { name: name.into(), has_address, ..Interface::default() };
         let interfaces = [interface("eth0", true), interface("eth1", true), interface("ib0", false)];
-        for (list, is_fine) in
+        for (list, is_valid) in
             [("eth0,eth1", true), ("eth0,", true), ("eth", false), ("eth0,ib0", false), ("^lo", false)]
         {
-            assert_eq!(gloo_problem(list, &interfaces).is_none(), is_fine, "{list}");
+            assert_eq!(gloo_problem(list, &interfaces).is_none(), is_valid, "{list}");
         }
     }
 }

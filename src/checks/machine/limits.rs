@@ -1,35 +1,35 @@
-//! Limits of the host or the container that a job runs into only once it is under way.
+//! Limits of the host or the container that make a job fail only after it has started.
 
-use super::{has_several_ranks, runs_here, uses_torch};
+use super::common::{has_several_ranks, runs_here, uses_torch};
 use crate::checks::Case;
 use crate::facts::host::Limit;
 use crate::model::finding::{Finding, codes};
 use crate::text::count;
 
 codes! {
-    /// NCCL and DataLoader workers pass data through `/dev/shm`, and die of a bus error (SIGBUS, "return
-    /// code = -7") when it is full. Docker and Kubernetes give a container only 64 MiB.
-    /// Use `docker run --shm-size=8g` or `--ipc=host`; in Kubernetes, mount an `emptyDir` with
-    /// `medium: Memory` there. If it is large but full, killed jobs may have left files in it.
+    /// NCCL and DataLoader workers pass data through `/dev/shm`, and crash with a bus error (SIGBUS, "return
+    /// code = -7") when it is full. Docker and Kubernetes give a container only 64 MiB. Use `docker run
+    /// --shm-size=8g` or `--ipc=host`. In Kubernetes, mount an `emptyDir` with `medium: Memory` at
+    /// `/dev/shm`. If `/dev/shm` is large but full, killed jobs may have left files in it.
     SMALL_SHM = "small-shared-memory", Host, Job;
 
-    /// InfiniBand, RoCE and EFA pin the memory that they transfer, which counts against the limit on
-    /// locked memory. Under a low limit NCCL fails in `ibv_reg_mr` or `ibv_create_cq`.
-    /// Use `ulimit -l unlimited`, or `docker run --ulimit memlock=-1`. SLURM copies the login node's
-    /// limit into jobs unless `srun --propagate=NONE` or the cluster's settings say otherwise.
+    /// InfiniBand, RoCE and EFA pin the memory that they transfer, and the limit on locked memory applies to
+    /// it. If the limit is low, NCCL fails in `ibv_reg_mr` or `ibv_create_cq`. Use `ulimit -l unlimited`, or
+    /// `docker run --ulimit memlock=-1`. SLURM copies the login node's limit into jobs, unless `srun
+    /// --propagate=NONE` or the cluster's settings prevent that.
     LOW_MEMLOCK = "low-memlock-limit", Host, Job;
 
-    /// Workers cannot open enough files. DataLoader workers pass a descriptor for each tensor, and fail
-    /// with "received 0 items of ancdata" or "Too many open files"; NCCL and Gloo need sockets for each peer.
-    /// Run `ulimit -n hard` before the launch. The hard limit itself is raised with
-    /// `docker run --ulimit nofile=65536`, in `/etc/security/limits.conf`, or by `LimitNOFILE=` in systemd.
+    /// Workers cannot open enough files. DataLoader workers pass a file descriptor for each tensor, and fail
+    /// with "received 0 items of ancdata" or "Too many open files". NCCL and Gloo need sockets for each other
+    /// rank. Run `ulimit -n hard` before the launch. To raise the hard limit, use `docker run --ulimit
+    /// nofile=65536`, `/etc/security/limits.conf`, or `LimitNOFILE=` in systemd.
     FEW_FILES = "low-open-file-limit", Host, Job;
 }
 
 const KIB: u64 = 1 << 10;
 const MIB: u64 = 1 << 20;
 
-/// Whether NCCL or a DataLoader is likely to be at work. `check` with no command asks on their behalf.
+/// Whether the job probably uses NCCL or a DataLoader. `check` without a command assumes that it does.
 fn moves_data_on_gpus(case: Case<'_>) -> bool {
     case.plan.on_gpus
         && runs_here(case)
@@ -48,7 +48,7 @@ pub fn shared_memory(case: Case<'_>) -> Vec<Finding> {
     } else {
         (
             format!("has only {free} free of {total}"),
-            "see what fills it with `du -ah /dev/shm`, and remove what no job uses",
+            "list its files with `du -ah /dev/shm`, and remove the files that no job uses",
         )
     };
     vec![SMALL_SHM.warning(
@@ -58,7 +58,7 @@ pub fn shared_memory(case: Case<'_>) -> Vec<Finding> {
 }
 
 pub fn locked_memory(case: Case<'_>) -> Vec<Finding> {
-    // Within one node NCCL opens the adapters but moves nothing through them.
+    // On a single node, NCCL opens the adapters but transfers no data through them.
     let is_multi_node = case.plan.part.nodes > 1 || case.facts.program.is_none();
     let needed = if is_multi_node { 1024 * MIB } else { MIB };
     let uses_rdma =
@@ -79,7 +79,7 @@ pub fn locked_memory(case: Case<'_>) -> Vec<Finding> {
 }
 
 pub fn open_files(case: Case<'_>) -> Vec<Finding> {
-    // The soft limit of nearly every desktop. Most jobs fit it, and the others can raise it.
+    // The soft limit of nearly every desktop. It is enough for most jobs, and other jobs can raise it.
     const USUAL: u64 = 1024;
     let is_at_risk = moves_data_on_gpus(case) || (runs_here(case) && uses_torch(case));
     let Some(Limit { soft, hard }) = case.facts.host.open_files.filter(|_| is_at_risk) else {
@@ -93,7 +93,7 @@ pub fn open_files(case: Case<'_>) -> Vec<Finding> {
         return Vec::new();
     };
     vec![FEW_FILES.warning(
-        format!("a worker may have only {soft} files open, which data loaders can run out of"),
+        format!("a worker may have only {soft} files open, which may be too few for data loaders"),
         hint,
     )]
 }

@@ -1,4 +1,4 @@
-//! A launcher as the command of a launcher.
+//! Detects a command that is itself a launcher.
 
 use std::path::Path;
 
@@ -7,9 +7,9 @@ use crate::model::finding::{Finding, codes};
 use crate::request::Target;
 
 codes! {
-    /// The command is itself a launcher, so each of gpulaunch's workers would start a whole job of its
-    /// own, on the same GPUs and the same port. gpulaunch takes the other launcher's place and its
-    /// options: `gpulaunch --nproc-per-node 8 train.py`, not `gpulaunch -- torchrun ...`.
+    /// The command is itself a launcher, so each gpulaunch worker would start a separate complete job, on the
+    /// same GPUs and the same port. gpulaunch replaces the other launcher and accepts its options: use
+    /// `gpulaunch --nproc-per-node 8 train.py`, not `gpulaunch -- torchrun ...`.
     NESTED_LAUNCHER = "nested-launcher", Shape, Job;
 }
 
@@ -23,7 +23,7 @@ pub fn another_launcher(case: Case<'_>) -> Vec<Finding> {
     };
     vec![NESTED_LAUNCHER.warning(
         format!("each of the {workers} workers would run `{launcher}`, which starts workers of its own"),
-        format!("leave out the inner `{launcher}`, and give its options to gpulaunch"),
+        format!("remove the inner `{launcher}`, and give its options to gpulaunch"),
     )]
 }
 

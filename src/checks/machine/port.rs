@@ -1,4 +1,4 @@
-//! A port that the job has to use and cannot have.
+//! The finding for a port that the job needs but that is already in use.
 
 use crate::facts::host::Holder;
 use crate::model::finding::{Finding, codes};
@@ -6,10 +6,10 @@ use crate::model::source::{Source, Sourced};
 use crate::text::printable;
 
 codes! {
-    /// Rank 0 has to listen on this port, and something else has it: most often another job on the
-    /// same machine, or a worker left over from an earlier one.
-    /// On one machine, name no port and a free one is chosen. On several, give every node the same
-    /// other port. A holder's process can be named only if it is yours and in your container.
+    /// Rank 0 must listen on this port, but another process is using it: usually another job on the same
+    /// machine, or a worker that remains from an earlier job. On one machine, give no port, and gpulaunch
+    /// chooses a free port. On several machines, choose another port and give it to every node. The message
+    /// can name the process only if it is yours and is in your container.
     PORT_IN_USE = "port-in-use", Host, Job;
 }
 
@@ -25,7 +25,7 @@ pub fn port_taken(port: &Sourced<u16>, holder: Option<&Holder>) -> Finding {
     let other = number.checked_add(1).unwrap_or(29500);
     let change = match source {
         Source::Flag { name } if name.contains("endpoint") => {
-            format!("end `{name}` in another port, such as `:{other}`")
+            format!("use another port in `{name}`, such as `:{other}`")
         }
         Source::Flag { name } => format!("use another port, such as `{name} {other}`"),
         Source::File { .. } => format!("use another port, such as `--main_process_port {other}`"),
@@ -33,7 +33,7 @@ pub fn port_taken(port: &Sourced<u16>, holder: Option<&Holder>) -> Finding {
     };
     let message = format!("port {number}, from {source}, is in use{by}");
     PORT_IN_USE
-        .error(message, format!("{change}; on one machine, name none and a free one is chosen"))
+        .error(message, format!("{change}; on one machine, give no port and gpulaunch chooses a free port"))
         .about(source)
 }
 

@@ -1,28 +1,28 @@
-//! Variables whose names miss a real one by a slip of the fingers.
+//! Finds variables whose names are misspellings of real variables.
 //!
-//! No list of real names is ever complete, as plug-ins, images and scripts have their own. So a name
-//! is never suspect for being unknown, only for being one small step from a name that people set.
+//! A list of real names is never complete, because plug-ins, images and scripts define their own. So a name
+//! is not reported because it is unknown, but only if it is very similar to a commonly used name.
 
-use super::on_gpus_only;
+use super::common::on_gpus_only;
 use crate::checks::Case;
 use crate::model::finding::{Finding, Severity, codes};
 use crate::model::source::Source;
 use crate::text::printable;
 
 codes! {
-    /// A variable's name is very close to one that CUDA, NCCL, Gloo, OpenMP or torch reads. None of them
-    /// complains of a name that it does not know, so the setting has no effect. Use the right name.
-    /// If your own code reads the variable, pass `--allow misspelt-variable`.
+    /// A variable's name is very similar to a name that CUDA, NCCL, Gloo, OpenMP or torch reads. They all
+    /// ignore unknown names silently, so the setting has no effect. Use the correct name. If your own code
+    /// reads the variable, pass `--allow misspelt-variable`.
     MISSPELT = "misspelt-variable", Environment, Job;
 }
 
-/// Real names, several to a line.
+/// Real names, several on each line.
 const NAMES: &str = include_str!("variables.txt");
-/// Close to a real name, but in use with a meaning of their own.
-const TOLERATED: &[&str] = &["NCCL_MIN_CHANNELS", "TORCH_DTRACE"];
-const FAMILIES: &[&str] = &["CUDA", "CUBLAS", "NCCL", "GLOO", "OMP", "TORCH", "PYTORCH"];
-/// Words that people write for another, though the letters are not close.
-const MISTAKEN: &[(&str, &str)] = &[
+/// These names are similar to a real name, but have their own meaning.
+const NOT_MISSPELT: &[&str] = &["NCCL_MIN_CHANNELS", "TORCH_DTRACE"];
+const PREFIXES: &[&str] = &["CUDA", "CUBLAS", "NCCL", "GLOO", "OMP", "TORCH", "PYTORCH"];
+/// Pairs of a word that people write by mistake and the correct word, when the spellings are not similar.
+const CONFUSED_WORDS: &[(&str, &str)] = &[
     ("AVAILABLE", "VISIBLE"),
     ("BLOCKED", "BLOCKING"),
     ("COUNT", "CNT"),
@@ -39,8 +39,8 @@ const MISTAKEN: &[(&str, &str)] = &[
 pub fn misspelt(case: Case<'_>) -> Vec<Finding> {
     let environment = &case.request.environment;
     let finding = |name: &str| {
-        // A script may keep the value under a name of its own and export both.
-        let real = meant(name).filter(|real| environment.get_os(real) != environment.get_os(name))?;
+        // A script may store the value under its own name and export both variables.
+        let real = intended_name(name).filter(|real| environment.get_os(real) != environment.get_os(name))?;
         let is_for_gpus = real.contains("CU") || real.contains("NCCL");
         let severity = if is_for_gpus { on_gpus_only(case, Severity::Warning) } else { Severity::Warning };
         let message = format!(
@@ -56,61 +56,62 @@ fn real_names() -> impl Iterator<Item = &'static str> {
     NAMES.split_ascii_whitespace()
 }
 
-/// The real name that this one misses.
-fn meant(name: &str) -> Option<&'static str> {
+/// The real name of which `name` is a misspelling.
+fn intended_name(name: &str) -> Option<&'static str> {
     let upper = name.to_ascii_uppercase().replace('-', "_");
     let words: Vec<_> = upper.split('_').collect();
     let is_related =
-        FAMILIES.iter().any(|family| upper.starts_with(family) || misses_family(words[0], family));
-    if !is_related || TOLERATED.contains(&name) || real_names().any(|real| real == name) {
+        PREFIXES.iter().any(|prefix| upper.starts_with(prefix) || is_misspelt_prefix(words[0], prefix));
+    if !is_related || NOT_MISSPELT.contains(&name) || real_names().any(|real| real == name) {
         return None;
     }
     let same_letters =
         |real: &&str| real.bytes().filter(|c| *c != b'_').eq(upper.bytes().filter(|c| *c != b'_'));
-    let is_near = |real: &&str| misses(&words, &real.split('_').collect::<Vec<_>>());
+    let is_near = |real: &&str| is_misspelling(&words, &real.split('_').collect::<Vec<_>>());
     real_names()
         .find(same_letters)
         .or_else(|| real_names().filter(is_near).min_by_key(|real| strsim::osa_distance(&upper, real)))
 }
 
-/// A slip in the first word alone, or the other words in any order (`NCCL_DISABLE_P2P`) with slips in them.
-fn misses(typed: &[&str], real: &[&str]) -> bool {
-    let ([family, typed @ ..], [real_family, real @ ..]) = (typed, real) else { return false };
-    if family != real_family {
-        return typed == real && misses_family(family, real_family);
+/// Either only the first word is misspelt, or the other words are misspelt or in another order
+/// (`NCCL_DISABLE_P2P`).
+fn is_misspelling(typed: &[&str], real: &[&str]) -> bool {
+    let ([prefix, typed @ ..], [real_prefix, real @ ..]) = (typed, real) else { return false };
+    if prefix != real_prefix {
+        return typed == real && is_misspelt_prefix(prefix, real_prefix);
     }
-    let stands_for = |typed: &str, real: &str| typed == real || misses_word(typed, real);
+    let matches_word = |typed: &str, real: &str| typed == real || is_misspelt_word(typed, real);
     typed.len() == real.len()
-        && real.iter().all(|real| typed.iter().any(|typed| stands_for(typed, real)))
-        && typed.iter().all(|typed| real.iter().any(|real| stands_for(typed, real)))
+        && real.iter().all(|real| typed.iter().any(|typed| matches_word(typed, real)))
+        && typed.iter().all(|typed| real.iter().any(|real| matches_word(typed, real)))
 }
 
-/// Other projects mirror these names under a first word that starts otherwise or goes on: `RCCL_`,
-/// `KMP_`, `OMPI_`, `TORCHX_`.
-fn misses_family(typed: &str, real: &str) -> bool {
-    MISTAKEN.contains(&(typed, real))
+/// Other projects use the same names with a first word that has another first letter or is longer: `RCCL_`,
+/// `KMP_`, `OMPI_`, `TORCHX_`. Those are not misspellings.
+fn is_misspelt_prefix(typed: &str, real: &str) -> bool {
+    CONFUSED_WORDS.contains(&(typed, real))
         || (typed.get(..1) == real.get(..1)
             && !typed.starts_with(real)
             && strsim::osa_distance(typed, real) == 1)
 }
 
-fn misses_word(typed: &str, real: &str) -> bool {
-    let is_inflected = |long: &str, short: &str| {
+fn is_misspelt_word(typed: &str, real: &str) -> bool {
+    let has_added_suffix = |long: &str, short: &str| {
         long.strip_prefix(short).is_some_and(|ending| ["S", "D", "ED", "IG", "ING"].contains(&ending))
     };
     let digits = |word: &str| word.matches(|c: char| c.is_ascii_digit()).collect::<String>();
-    let slips = match typed.len().max(real.len()) {
+    let max_edits = match typed.len().max(real.len()) {
         ..=3 => 0,
         4..=5 => 1,
         _ => 2,
     };
-    let is_close = || is_reordered(typed, real) || strsim::osa_distance(typed, real) <= slips;
-    // Each vendor has a library that ends so, and torch has variables for each: `TORCH_HCCL_`.
+    let is_close = || is_reordered(typed, real) || strsim::osa_distance(typed, real) <= max_edits;
+    // Each vendor has a library whose name ends in `CCL`, and torch has variables for each: `TORCH_HCCL_`.
     let is_a_real_word =
         || typed.ends_with("CCL") || real_names().any(|name| name.split('_').any(|word| word == typed));
-    MISTAKEN.contains(&(typed, real))
-        || is_inflected(typed, real)
-        || is_inflected(real, typed)
+    CONFUSED_WORDS.contains(&(typed, real))
+        || has_added_suffix(typed, real)
+        || has_added_suffix(real, typed)
         || (is_close() && digits(typed) == digits(real) && !is_a_real_word())
 }
 
@@ -125,7 +126,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn slips_lead_to_the_real_name() {
+    fn misspellings_are_matched_to_the_real_name() {
         for (typed, real) in [
             ("CUDA_VISIBLE_DEIVCES", "CUDA_VISIBLE_DEVICES"),
             ("CUDA_VISIBLE_DEVICE", "CUDA_VISIBLE_DEVICES"),
@@ -159,12 +160,12 @@ mod tests {
             ("PYTORCH_CUDA_ALLOC_CONFIG", "PYTORCH_CUDA_ALLOC_CONF"),
             ("TORCH_DISTRIBUTE_DEBUG", "TORCH_DISTRIBUTED_DEBUG"),
         ] {
-            assert_eq!(meant(typed), Some(real), "{typed}");
+            assert_eq!(intended_name(typed), Some(real), "{typed}");
         }
     }
 
     #[test]
-    fn the_names_of_images_clusters_and_other_projects_are_left_alone() {
+    fn the_names_of_images_clusters_and_other_projects_are_not_reported() {
         let names = "
             CUDA_VERSION CUDA_DRIVER_VERSION CUDA_HOME CUDA_PATH CUDA_ROOT CUDA_DIR CUDA_ARCH_LIST CUDA_DEVICE
             CUDA_DEVICES CUDA_VISIBLE_DEVICES_ORIG CUDA_VISIBLE_DEVICES2 _CUDA_VISIBLE_DEVICES CUDA_MODULE CUDAHOSTCXX
@@ -177,7 +178,7 @@ mod tests {
             PYTORCH_BUILD_NUMBER PYTORCH_HIP_ALLOC_CONF PYTORCH_NPU_ALLOC_CONF TORCHINDUCTOR_DISABLE CONDA_PREFIX
             TORCH_HCCL_BLOCKING_WAIT TORCH_XCCL_BLOCKING_WAIT CUDA_DEVICE_MEMORY_LIMIT CUDA_DEVICE_COUNT OMP_NUM_TEAMS";
         for name in names.split_whitespace().chain(real_names()) {
-            assert_eq!(meant(name), None, "{name}");
+            assert_eq!(intended_name(name), None, "{name}");
         }
     }
 
@@ -186,7 +187,7 @@ mod tests {
 
         #[test]
         fn no_name_causes_a_panic(name in "(CUDA|NCCL|)\\PC{0,24}") {
-            prop_assert_ne!(meant(&name), Some(name.as_str()));
+            prop_assert_ne!(intended_name(&name), Some(name.as_str()));
         }
     }
 }

@@ -1,6 +1,6 @@
-//! The installed torch against the driver, the GPUs and the loader's search path.
+//! Compares the installed torch with the driver, the GPUs and the loader's search path.
 
-use super::{error_if, runs_here, typed, uses_torch};
+use super::common::{error_if, runs_here, shell_quoted, uses_torch};
 use crate::checks::Case;
 use crate::facts::gpu::{Device, Versions};
 use crate::facts::program::{Build, Kernels, Python, Shadow, Torch};
@@ -9,27 +9,27 @@ use crate::model::source::Source;
 use crate::text::{join, printable};
 
 codes! {
-    /// The job is to run on NVIDIA GPUs, but its torch was built for CPUs or for ROCm. It would fail with
-    /// "Torch not compiled with CUDA enabled", or train on the CPU in silence. conda picks such a build
-    /// when it cannot match the CUDA packages. Install a CUDA build, or pass `--cpu`.
+    /// The job needs NVIDIA GPUs, but its torch was built for CPUs or for ROCm. It would fail with "Torch not
+    /// compiled with CUDA enabled", or silently train on the CPU. conda picks such a build when it cannot
+    /// find matching CUDA packages. Install a CUDA build, or pass `--cpu`.
     WITHOUT_CUDA = "torch-without-cuda", Python, Job;
 
-    /// torch was built for a newer major version of CUDA than the driver supports, and would fail with
-    /// "The NVIDIA driver on your system is too old". A newer minor version is no obstacle from CUDA 11 on.
-    /// Install a torch built for the driver's CUDA, or update the driver. On data-centre GPUs, NVIDIA's
+    /// torch was built for a newer major version of CUDA than the driver supports, and would fail with "The
+    /// NVIDIA driver on your system is too old". Since CUDA 11, a newer minor version works. Install a torch
+    /// that was built for the driver's CUDA version, or update the driver. On data-centre GPUs, NVIDIA's
     /// `cuda-compat` package on `LD_LIBRARY_PATH` also works.
     NEEDS_NEWER_DRIVER = "torch-needs-newer-driver", Python, Job;
 
-    /// This build of torch has no code for the GPU, and would fail with "no kernel image is available".
-    /// A new GPU needs a build for a newer CUDA. An old one needs an older build: CUDA 13 dropped
-    /// everything below compute capability 7.5, and CUDA 12 everything below 5.0.
-    /// Where the build has PTX, the driver compiles it at first use, which can take many minutes.
+    /// This build of torch has no code for the GPU, and would fail with "no kernel image is available". A new
+    /// GPU needs a build for a newer CUDA. An old GPU needs an older build: CUDA 13 does not support compute
+    /// capabilities below 7.5, and CUDA 12 does not support those below 5.0. If the build has PTX, the driver
+    /// compiles it at first use, which can take many minutes.
     LACKS_KERNELS = "torch-lacks-gpu-code", Python, Job;
 
-    /// torch's wheels bring their own CUDA libraries, but the loader would take an older copy from
-    /// `LD_LIBRARY_PATH`. The mix fails at import with an "undefined symbol", or later with a version
-    /// error. Wheels need no toolkit: take the directory off that path (`module unload cuda`), or put the
-    /// wheel's directory in front of it.
+    /// torch's wheels include their own CUDA libraries, but the loader would use an older copy from
+    /// `LD_LIBRARY_PATH`. With mixed versions, the import fails with "undefined symbol", or the job fails
+    /// later with a version error. Wheels do not need a CUDA toolkit: remove the directory from
+    /// `LD_LIBRARY_PATH` (`module unload cuda`), or put the wheel's directory before it.
     SHADOWED = "cuda-library-shadowed", Python, Job;
 }
 
@@ -52,24 +52,24 @@ pub fn build(case: Case<'_>) -> Vec<Finding> {
     };
     let severity = error_if(uses_torch(case) && !python.has_other_framework);
     let driver = &case.facts.gpus.versions;
-    Installation { torch, cure: reinstall(python, driver, gpus), severity }
-        .against(driver, gpus)
+    Installation { torch, fix: reinstall(python, driver, gpus), severity }
+        .check(driver, gpus)
         .into_iter()
         .collect()
 }
 
 struct Installation<'a> {
     torch: &'a Torch,
-    /// How to get one that works.
-    cure: String,
-    /// How much it matters to this job that torch cannot use the GPUs.
+    /// How to install a torch that works.
+    fix: String,
+    /// The severity, for this job, of a torch that cannot use the GPUs.
     severity: Severity,
 }
 
 impl Installation<'_> {
-    fn against(&self, driver: &Versions, gpus: &[Device]) -> Option<Finding> {
+    fn check(&self, driver: &Versions, gpus: &[Device]) -> Option<Finding> {
         let lacks_cuda = |built_for| {
-            let hint = format!("{}, or pass `--cpu`", self.cure);
+            let hint = format!("{}, or pass `--cpu`", self.fix);
             Some(WITHOUT_CUDA.at(
                 self.severity,
                 format!("{} was built for {built_for}, not for CUDA", self.name()),
@@ -79,16 +79,16 @@ impl Installation<'_> {
         match self.torch.build {
             Build::Cpu => lacks_cuda("CPUs"),
             Build::Rocm => lacks_cuda("ROCm"),
-            Build::Cuda(major, minor) => self.against_driver((major, minor), driver).or_else(|| {
+            Build::Cuda(major, minor) => self.check_driver((major, minor), driver).or_else(|| {
                 gpus.iter()
-                    .filter_map(|gpu| self.against_gpu((major, minor), gpu))
+                    .filter_map(|gpu| self.check_gpu((major, minor), gpu))
                     .max_by_key(|finding| finding.severity)
             }),
             Build::Unknown => None,
         }
     }
 
-    fn against_driver(&self, cuda: Version, driver: &Versions) -> Option<Finding> {
+    fn check_driver(&self, cuda: Version, driver: &Versions) -> Option<Finding> {
         let supported = driver.cuda?;
         let minors_are_compatible = cuda.0 >= 11;
         if cuda <= supported || (minors_are_compatible && cuda.0 == supported.0) {
@@ -102,10 +102,10 @@ impl Installation<'_> {
             dotted(cuda),
             dotted(supported)
         );
-        Some(NEEDS_NEWER_DRIVER.at(self.severity, message, format!("{}, or update the driver", self.cure)))
+        Some(NEEDS_NEWER_DRIVER.at(self.severity, message, format!("{}, or update the driver", self.fix)))
     }
 
-    fn against_gpu(&self, cuda: Version, gpu: &Device) -> Option<Finding> {
+    fn check_gpu(&self, cuda: Version, gpu: &Device) -> Option<Finding> {
         let capability = gpu.compute_capability;
         let (severity, detail) = match &self.torch.kernels {
             Some(kernels) => {
@@ -120,11 +120,14 @@ impl Installation<'_> {
                 }
             }
             None if capability < oldest_gpu(cuda) => {
-                (self.severity, format!("CUDA {} dropped that generation", cuda.0))
+                (self.severity, format!("CUDA {} no longer supports that GPU generation", cuda.0))
             }
             None if cuda < first_support(capability) => (
                 Severity::Warning,
-                format!("CUDA {} is older than that generation, so it runs only if it has PTX", dotted(cuda)),
+                format!(
+                    "CUDA {} is older than that GPU generation, so torch runs only if it has PTX",
+                    dotted(cuda)
+                ),
             ),
             None => return None,
         };
@@ -134,15 +137,15 @@ impl Installation<'_> {
             printable(&gpu.name),
             dotted(capability)
         );
-        Some(LACKS_KERNELS.at(severity, message, &self.cure))
+        Some(LACKS_KERNELS.at(severity, message, &self.fix))
     }
 
     fn name(&self) -> String {
-        format!("torch {} in `{}`", printable(&self.torch.version), typed(&self.torch.directory))
+        format!("torch {} in `{}`", printable(&self.torch.version), shell_quoted(&self.torch.directory))
     }
 }
 
-/// The command that installs a torch which suits this driver and these GPUs.
+/// The command that installs a torch that works with this driver and these GPUs.
 fn reinstall(python: &Python, driver: &Versions, gpus: &[Device]) -> String {
     let supported = driver.cuda.unwrap_or((12, 0));
     let index = match supported {
@@ -152,7 +155,7 @@ fn reinstall(python: &Python, driver: &Versions, gpus: &[Device]) -> String {
         (12, 8..) => "cu128",
         (12, _) => "cu126",
     };
-    let python = typed(&python.path);
+    let python = shell_quoted(&python.path);
     format!(
         "run `{python} -m pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/{index}`"
     )
@@ -170,7 +173,7 @@ fn dotted((major, minor): Version) -> String {
     format!("{major}.{minor}")
 }
 
-/// `import torch` loads these libraries, so a job on CPUs suffers too if it uses torch at all.
+/// `import torch` loads these libraries, so a job on CPUs is affected too if it uses torch.
 pub fn shadowed_libraries(case: Case<'_>) -> Vec<Finding> {
     let torch = installed(case).filter(|_| case.plan.on_gpus || uses_torch(case));
     let shadows = torch.map_or(&[][..], |(_, torch)| &torch.shadowed);
@@ -182,15 +185,15 @@ fn shadowing_directory(shadows: &[Shadow]) -> Finding {
         Some((other, own)) => format!("{} ({} in place of {})", shadow.library, dotted(other), dotted(own)),
         None => shadow.library.clone(),
     };
-    let directory = join(shadows.first().map(|shadow| typed(&shadow.directory)), "");
-    let mut own: Vec<_> = shadows.iter().map(|shadow| typed(&shadow.wheel_directory)).collect();
+    let directory = join(shadows.first().map(|shadow| shell_quoted(&shadow.directory)), "");
+    let mut own: Vec<_> = shadows.iter().map(|shadow| shell_quoted(&shadow.wheel_directory)).collect();
     own.dedup();
     let finding = SHADOWED.warning(
         format!(
             "`{directory}` on LD_LIBRARY_PATH hides torch's own {}",
             printable(&join(shadows.iter().map(library), ", "))
         ),
-        format!("take it off that path, or `export LD_LIBRARY_PATH={}:$LD_LIBRARY_PATH`", own.join(":")),
+        format!("remove it from that path, or `export LD_LIBRARY_PATH={}:$LD_LIBRARY_PATH`", own.join(":")),
     );
     finding.about(&Source::variable("LD_LIBRARY_PATH"))
 }
@@ -199,13 +202,13 @@ fn shadowing_directory(shadows: &[Shadow]) -> Finding {
 mod tests {
     use super::*;
 
-    fn verdict(build: Build, kernels: &str, driver: Version, gpu: Version) -> Option<Finding> {
+    fn finding_for(build: Build, kernels: &str, driver: Version, gpu: Version) -> Option<Finding> {
         let kernels = kernels.split(' ').map(Kernels::parse).collect();
         let torch = Torch { build, kernels, ..Torch::default() };
         let gpus = [Device { compute_capability: gpu, ..Device::default() }];
         let driver = Versions { cuda: Some(driver), ..Versions::default() };
-        let cure = reinstall(&Python::default(), &driver, &gpus);
-        Installation { torch: &torch, cure, severity: Severity::Error }.against(&driver, &gpus)
+        let fix = reinstall(&Python::default(), &driver, &gpus);
+        Installation { torch: &torch, fix, severity: Severity::Error }.check(&driver, &gpus)
     }
 
     #[test]
@@ -217,7 +220,8 @@ mod tests {
             ((11, 8), (13, 0), false),
             ((10, 2), (10, 1), true),
         ] {
-            let code = verdict(Build::Cuda(cuda.0, cuda.1), "", driver, (7, 5)).map(|finding| finding.code);
+            let code =
+                finding_for(Build::Cuda(cuda.0, cuda.1), "", driver, (7, 5)).map(|finding| finding.code);
             assert_eq!(
                 code.as_deref(),
                 is_too_old.then_some(NEEDS_NEWER_DRIVER.name),
@@ -227,7 +231,7 @@ mod tests {
     }
 
     #[test]
-    fn a_gpu_is_refused_only_where_no_code_can_reach_it() {
+    fn a_gpu_is_refused_only_if_torch_has_no_code_that_runs_on_it() {
         for (cuda, kernels, gpu, expected) in [
             ((12, 4), "sm_80 sm_86 sm_90", (8, 9), None),
             ((12, 4), "sm_80 sm_90", (12, 0), Some(Severity::Error)),
@@ -238,13 +242,13 @@ mod tests {
             ((13, 0), "", (7, 0), Some(Severity::Error)),
             ((13, 0), "", (7, 5), None),
         ] {
-            let found = verdict(Build::Cuda(cuda.0, cuda.1), kernels, (13, 0), gpu);
+            let found = finding_for(Build::Cuda(cuda.0, cuda.1), kernels, (13, 0), gpu);
             assert_eq!(found.map(|finding| finding.severity), expected, "{cuda:?} {kernels} on {gpu:?}");
         }
     }
 
     #[test]
-    fn the_hint_names_a_build_that_suits_both_driver_and_gpu() {
+    fn the_hint_names_a_build_that_works_with_both_driver_and_gpu() {
         for (build, driver, gpu, index) in [
             (Build::Cpu, (13, 2), (9, 0), "cu130`"),
             (Build::Cpu, (13, 0), (7, 0), "cu126`"),
@@ -253,7 +257,7 @@ mod tests {
             (Build::Cuda(12, 1), (11, 4), (8, 0), "cu118`"),
             (Build::Cuda(13, 0), (13, 0), (7, 0), "cu126`"),
         ] {
-            let hint = verdict(build, "", driver, gpu).unwrap().hint;
+            let hint = finding_for(build, "", driver, gpu).unwrap().hint;
             assert!(hint.contains(index), "{hint}");
         }
     }

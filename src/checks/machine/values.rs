@@ -1,6 +1,6 @@
-//! Variables with a value that their reader rejects or ignores.
+//! Variables whose value is rejected or ignored by the library that reads them.
 
-use super::{error_if, on_gpus_only, typed, uses_torch};
+use super::common::{error_if, on_gpus_only, shell_quoted, uses_torch};
 use crate::checks::Case;
 use crate::facts::gpu::{ORDER_VARIABLE, ORDERS};
 use crate::model::finding::{Finding, Severity, codes};
@@ -8,14 +8,15 @@ use crate::model::source::Source;
 use crate::text::nearest;
 
 codes! {
-    /// `CUDA_DEVICE_ORDER` must be exactly `PCI_BUS_ID` or `FASTEST_FIRST`. With any other value, even a
-    /// lower-case or an empty one, the driver does not start and torch reports "invalid device ordinal".
+    /// `CUDA_DEVICE_ORDER` must be exactly `PCI_BUS_ID` or `FASTEST_FIRST`. With any other value, including a
+    /// lower-case or empty value, the driver does not start and torch reports "invalid device ordinal".
     /// `PCI_BUS_ID` numbers the GPUs as `nvidia-smi` does.
     DEVICE_ORDER = "invalid-device-order", Environment, Job;
 
-    /// A variable has a value that NCCL, OpenMP or torch does not accept. Most of them carry on as if it
-    /// were not set: NCCL's switches take `0` and `1`, not `true`, and `NCCL_DEBUG` takes a level such as
-    /// `WARN` or `INFO`. An empty `OMP_NUM_THREADS` usually comes from a variable that was not set.
+    /// A variable has a value that NCCL, OpenMP or torch does not accept. In most cases the library continues
+    /// as if the variable were not set. NCCL's switches accept `0` and `1`, not `true`, and `NCCL_DEBUG`
+    /// accepts a level such as `WARN` or `INFO`. An empty `OMP_NUM_THREADS` usually comes from a shell
+    /// variable that was not set.
     INVALID_VALUE = "invalid-variable-value", Environment, Job;
 }
 
@@ -44,7 +45,7 @@ impl Rule {
     fn accepts(self, value: &str) -> bool {
         let is_one_of = |words: &[&str]| words.iter().any(|word| word.eq_ignore_ascii_case(value));
         match self {
-            // NCCL does not know the last three, and so does what they ask for: it stays silent.
+            // NCCL does not know the last three, so it logs nothing, which is what the user wanted.
             Self::NcclLevel => {
                 is_one_of(&["VERSION", "WARN", "ATTN", "INFO", "ABORT", "TRACE", "NONE", "OFF", "0", ""])
             }
@@ -59,16 +60,16 @@ impl Rule {
         }
     }
 
-    /// What comes of a wrong value, and the value to suggest in its place.
+    /// The effect of a wrong value, and the value to suggest instead.
     fn advice(self, value: &str) -> (&'static str, &'static str) {
         let value = value.to_ascii_uppercase();
         match self {
             Self::NcclLevel => (
-                "is not one of NCCL's levels, so it logs nothing",
+                "is not one of NCCL's levels, so NCCL logs nothing",
                 if value.starts_with(['W', 'E']) { "WARN" } else { "INFO" },
             ),
             Self::NcclSwitch => (
-                "is ignored by NCCL, which wants a number",
+                "is ignored by NCCL, which expects a number",
                 if ["FALSE", "NO", "OFF"].contains(&&*value) { "0" } else { "1" },
             ),
             Self::Threads => ("is not a number of threads, so each worker may use every core", "1"),
@@ -93,7 +94,7 @@ pub fn rejected(case: Case<'_>) -> Vec<Finding> {
         let value = case.request.environment.get(name).filter(|value| !rule.accepts(value))?;
         let (effect, better) = rule.advice(&value);
         let (message, hint) =
-            (format!("{name}={} {effect}", typed(&value)), format!("`export {name}={better}`"));
+            (format!("{name}={} {effect}", shell_quoted(&value)), format!("`export {name}={better}`"));
         Some(INVALID_VALUE.at(rule.severity(case), message, hint).about(&Source::variable(name)))
     };
     device_order(case).into_iter().chain(RULES.iter().filter_map(finding)).collect()
@@ -107,7 +108,7 @@ fn device_order(case: Case<'_>) -> Option<Finding> {
     let better = nearest(&order.value.to_ascii_uppercase(), ORDERS).unwrap_or(ORDERS[0]);
     let message = format!(
         "CUDA_DEVICE_ORDER={} is not an order that the driver knows, so it shows no GPU",
-        typed(&order.value)
+        shell_quoted(&order.value)
     );
     let hint = format!("`export CUDA_DEVICE_ORDER={better}`");
     Some(DEVICE_ORDER.at(on_gpus_only(case, Severity::Error), message, hint).about(&order.source))
@@ -118,7 +119,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn each_rule_draws_the_line_where_its_reader_does() {
+    fn each_rule_accepts_the_same_values_as_its_library() {
         for (rule, good, bad) in [
             (Rule::NcclLevel, ["info", "WARN", ""], ["1", "DEBUG", "WARNING"]),
             (Rule::NcclSwitch, ["1", "0x1", "-2"], ["true", "\"1\"", "off"]),

@@ -1,4 +1,4 @@
-//! Which of its ways of launching accelerate would take, and so which settings count.
+//! Decides which launch method accelerate would use, and therefore which settings apply.
 
 use super::choices::Choices;
 use super::file::Config;
@@ -10,11 +10,11 @@ use crate::text;
 codes! {
     /// `--cpu`, `--multi_gpu`, `--use_fsdp` and `--use_deepspeed` each choose how the job trains, so
     /// only one of them can be given. Remove the others.
-    RIVAL_FLAGS = "conflicting-strategies", Config, Usage;
+    CONFLICTING_FLAGS = "conflicting-strategies", Config, Usage;
 }
 
-/// The flags that take the place of the file's `distributed_type`, strongest first.
-const SELECTORS: [(&str, Strategy); 5] = [
+/// The flags that override the file's `distributed_type`, highest priority first.
+const STRATEGY_FLAGS: [(&str, Strategy); 5] = [
     ("cpu", Strategy::Cpu),
     ("use_deepspeed", Strategy::DeepSpeed),
     ("use_fsdp", Strategy::Fsdp),
@@ -24,9 +24,9 @@ const SELECTORS: [(&str, Strategy); 5] = [
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Strategy {
-    /// Nobody said: a single process on one GPU, data parallelism on several.
+    /// The user chose none: a single process on one GPU, and data parallelism on several GPUs.
     #[default]
-    Open,
+    Unspecified,
     Single,
     Cpu,
     DataParallel,
@@ -49,11 +49,11 @@ impl Strategy {
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Route {
+pub struct LaunchMethod {
     pub strategy: Strategy,
-    /// What chose the strategy.
+    /// The flag or config line that chose the strategy.
     pub source: Option<Source>,
-    /// A flag chose it, whatever the file's `distributed_type` says.
+    /// A flag chose the strategy, so the file's `distributed_type` is ignored.
     pub is_from_a_flag: bool,
     /// Megatron can be added to FSDP.
     megatron: bool,
@@ -61,18 +61,18 @@ pub struct Route {
     fp8: bool,
 }
 
-impl Route {
+impl LaunchMethod {
     pub fn choose(config: Option<&Config>, choices: &Choices) -> Self {
-        let by_flag = SELECTORS.iter().find_map(|&(name, strategy)| Some((strategy, choices.on(name)?)));
+        let by_flag = STRATEGY_FLAGS.iter().find_map(|&(name, strategy)| Some((strategy, choices.on(name)?)));
         let by_file =
             choices.get("distributed_type").map(|kind| (Strategy::of_type(&kind.text), &kind.source));
         let count_is_a_flag = choices.get("num_processes").is_some_and(|count| count.is_from_a_flag());
         let chosen = match (by_flag, by_file) {
-            // `--cpu` alone moves a single process to the CPU; it does not ask for ranks.
+            // Without `--num_processes`, `--cpu` only moves the single process to the CPU. It adds no ranks.
             (Some((Strategy::Cpu, _)), Some((Strategy::Single, _))) if !count_is_a_flag => by_file,
             _ => by_flag.or(by_file),
         };
-        let strategy = chosen.map_or(Strategy::Open, |(strategy, _)| strategy);
+        let strategy = chosen.map_or(Strategy::Unspecified, |(strategy, _)| strategy);
         let has_section = config.is_some_and(|config| !config.section("parallelism_config").is_empty());
         Self {
             strategy,
@@ -85,7 +85,7 @@ impl Route {
         }
     }
 
-    /// accelerate would start one plain process, without torchrun.
+    /// Whether accelerate would start one plain process, without torchrun.
     pub fn is_simple(&self) -> bool {
         matches!(self.strategy, Strategy::Single | Strategy::Cpu)
     }
@@ -99,16 +99,16 @@ impl Route {
             Scope::Megatron => self.megatron,
             Scope::Parallelism => self.parallelism && !self.is_simple(),
             Scope::Fp8 => self.fp8,
-            Scope::Simple => self.is_simple() || self.strategy == Strategy::Open,
+            Scope::Simple => self.is_simple() || self.strategy == Strategy::Unspecified,
             Scope::Never => false,
         }
     }
 }
 
-pub fn rival_flags(choices: &Choices) -> Option<Finding> {
-    let exclusive = SELECTORS.iter().filter(|(_, strategy)| *strategy != Strategy::Megatron);
+pub fn conflicting_flags(choices: &Choices) -> Option<Finding> {
+    let exclusive = STRATEGY_FLAGS.iter().filter(|(_, strategy)| *strategy != Strategy::Megatron);
     let given: Vec<_> = exclusive.filter_map(|(name, _)| choices.on(name)).collect();
     let [_, .., last] = given[..] else { return None };
     let message = format!("{} cannot be used together", text::join(&given, " and "));
-    Some(RIVAL_FLAGS.error(message, "keep one of them").about(last))
+    Some(CONFLICTING_FLAGS.error(message, "keep one of them").about(last))
 }

@@ -1,17 +1,17 @@
-//! Finds where our options end and the target begins, and gives each option one spelling.
+//! Finds where the launcher's options end and the target begins, and normalises each option's spelling.
 //!
-//! clap cannot do this part: an abbreviation counts among torchrun's flags alone, and nothing after
-//! the target may be looked at.
+//! clap cannot do this: only torchrun's flags may be abbreviated, and the arguments after the target must not
+//! be parsed.
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 
-use super::options::Spec;
+use super::options::OptionSpec;
 
 #[derive(Debug, Default, PartialEq, Eq)]
-pub struct Words {
-    /// For clap: known options as `--name` or `--name=value`, anything else as it came.
+pub struct SplitArguments {
+    /// For clap: known options as `--name` or `--name=value`, and anything else unchanged.
     pub options: Vec<OsString>,
     /// How each option was last typed, by its name.
     pub spellings: BTreeMap<String, String>,
@@ -20,8 +20,8 @@ pub struct Words {
     pub after_separator: bool,
 }
 
-pub fn split(arguments: &[OsString], specs: &[Spec]) -> Words {
-    let mut words = Words::default();
+pub fn split(arguments: &[OsString], specs: &[OptionSpec]) -> SplitArguments {
+    let mut words = SplitArguments::default();
     let mut rest = arguments;
     while let [word, after @ ..] = rest {
         let typed = match word.as_bytes() {
@@ -38,7 +38,7 @@ pub fn split(arguments: &[OsString], specs: &[Spec]) -> Words {
             words.options.push(word.clone());
             continue;
         };
-        for Typed { spec, spelling, mut value } in typed {
+        for TypedOption { spec, spelling, mut value } in typed {
             if let (Some(_), None, [next, after @ ..]) = (spec.value, value, rest)
                 && !looks_like_an_option(next)
             {
@@ -54,37 +54,37 @@ pub fn split(arguments: &[OsString], specs: &[Spec]) -> Words {
     words
 }
 
-struct Typed<'a> {
-    spec: &'a Spec,
+struct TypedOption<'a> {
+    spec: &'a OptionSpec,
     spelling: String,
-    /// A value in the same word.
+    /// The value, if it is in the same argument as the option.
     value: Option<&'a [u8]>,
 }
 
-fn long_option<'a>(word: &'a [u8], specs: &'a [Spec]) -> Option<Typed<'a>> {
+fn long_option<'a>(word: &'a [u8], specs: &'a [OptionSpec]) -> Option<TypedOption<'a>> {
     let mut parts = word.splitn(2, |byte| *byte == b'=');
     let typed = str::from_utf8(parts.next()?).ok()?;
     let name = typed.replace('_', "-");
-    let mut longer = specs.iter().filter(|spec| spec.owner.is_torchruns() && spec.name.starts_with(&name));
+    let mut longer = specs.iter().filter(|spec| spec.owner.is_torchrun() && spec.name.starts_with(&name));
     let abbreviated = longer.next().filter(|_| longer.next().is_none());
     let spec = specs.iter().find(|spec| spec.name == name).or(abbreviated)?;
-    Some(Typed { spec, spelling: format!("--{typed}"), value: parts.next() })
+    Some(TypedOption { spec, spelling: format!("--{typed}"), value: parts.next() })
 }
 
-fn short_options<'a>(mut letters: &'a [u8], specs: &'a [Spec]) -> Option<Vec<Typed<'a>>> {
+fn short_options<'a>(mut letters: &'a [u8], specs: &'a [OptionSpec]) -> Option<Vec<TypedOption<'a>>> {
     let mut options = Vec::new();
     while let [letter, rest @ ..] = letters {
         let letter = char::from(*letter);
         let spec = specs.iter().find(|spec| spec.short == Some(letter))?;
         let has_value = spec.value.is_some() && !rest.is_empty();
         let value = has_value.then(|| rest.strip_prefix(b"=").unwrap_or(rest));
-        options.push(Typed { spec, spelling: format!("-{letter}"), value });
+        options.push(TypedOption { spec, spelling: format!("-{letter}"), value });
         letters = if has_value { &[] } else { rest };
     }
     Some(options)
 }
 
-/// An empty shell variable leaves a flag with no value, which must not swallow the next flag.
+/// An empty shell variable leaves a flag without a value. The next flag must not become that value.
 fn looks_like_an_option(word: &OsStr) -> bool {
     matches!(word.as_bytes(), [b'-', second, ..] if *second == b'-' || second.is_ascii_alphabetic())
 }
@@ -95,13 +95,13 @@ mod tests {
     use crate::cli::options::Options;
     use crate::text::shell_line;
 
-    fn words(line: &str) -> Words {
+    fn words(line: &str) -> SplitArguments {
         let arguments: Vec<_> = line.split(' ').map(OsString::from).collect();
         split(&arguments, &Options::specs())
     }
 
     #[test]
-    fn options_get_one_spelling_and_the_target_keeps_its_own() {
+    fn options_are_normalised_and_the_target_is_unchanged() {
         let table = [
             ("--nproc_per-node 2 a.py --tee 3", "--nproc-per-node=2", "a.py --tee 3"),
             ("--nnode=1 --nproc=8 -- python --x", "--nnodes=1 --nproc-per-node=8", "python --x"),
@@ -109,7 +109,8 @@ mod tests {
             ("-qt3 -r=0:1 -t 2 a.py", "--quiet --tee=3 --redirects=0:1 --tee=2", "a.py"),
             ("--role --tee 3 a.py", "--role --tee=3", "a.py"),
             ("--node-rank -1 --rdzv_conf=a=b -", "--node-rank=-1 --rdzv-conf=a=b", "-"),
-            // Ambiguous, not torchrun's, and unknown: all are left for clap to refuse.
+            // An ambiguous abbreviation, an abbreviation of a non-torchrun flag, and an unknown flag: clap
+            // rejects all three.
             ("--rdzv --dry -x a.py", "--rdzv --dry -x", "a.py"),
         ];
         for (line, options, target) in table {

@@ -1,6 +1,6 @@
-//! A job that wants GPUs, where there is no driver or it shows none even with no mask.
+//! Explains why a job that needs GPUs has none: there is no driver, or it finds no GPU even without a mask.
 
-use super::Case;
+use crate::checks::Case;
 use crate::facts::Facts;
 use crate::facts::gpu::health::NvmlState;
 use crate::facts::gpu::{Driver, Gpus};
@@ -9,24 +9,25 @@ use crate::request::Mode;
 use crate::text::numbered;
 
 codes! {
-    /// The job wants GPUs, and there is no NVIDIA driver: the loader finds no `libcuda.so.1`. Install the
-    /// driver (the CUDA toolkit is not one). To run on CPUs pass `--cpu`; to check a job for another
+    /// The job needs GPUs, but there is no NVIDIA driver: the loader cannot find `libcuda.so.1`. Install the
+    /// driver (the CUDA toolkit is not a driver). To run on CPUs, pass `--cpu`. To check a job for another
     /// machine, use `gpulaunch check --assume-gpus N`.
     NO_DRIVER = "no-driver", Driver, Node;
 
-    /// The job wants GPUs, and the driver finds none, even with no mask. The machine has none, or the
+    /// The job needs GPUs, but the driver finds none, even without a mask. The machine has no GPU, or the
     /// kernel module is not loaded (often after a kernel upgrade), or MIG mode is on with no instance.
-    /// `nvidia-smi` shows which. To run on CPUs pass `--cpu`.
+    /// `nvidia-smi` shows which is the cause. To run on CPUs, pass `--cpu`.
     NO_GPU = "no-gpu", Driver, Node;
 
-    /// The host has NVIDIA GPUs, but this container was not given them or the driver's libraries. Start it
-    /// with `--gpus all` (Docker), `--device nvidia.com/gpu=all` (Podman), `--nv` (Apptainer) or an
-    /// `nvidia.com/gpu` limit (Kubernetes). `NVIDIA_DRIVER_CAPABILITIES` must include `compute`.
-    /// A running container can also lose its GPUs, when systemd reloads on the host: start it again.
+    /// The host has NVIDIA GPUs, but this container has no access to them or to the driver's libraries. Start
+    /// the container with `--gpus all` (Docker), `--device nvidia.com/gpu=all` (Podman), `--nv` (Apptainer)
+    /// or an `nvidia.com/gpu` limit (Kubernetes). `NVIDIA_DRIVER_CAPABILITIES` must include `compute`. A
+    /// running container can also lose its GPUs when systemd reloads on the host. In that case, restart the
+    /// container.
     CONTAINER = "container-without-gpus", Driver, Node;
 
-    /// The job wants GPUs, but SLURM has allocated none to this job or step. Ask for them with
-    /// `--gres=gpu:N` or `--gpus-per-node N`, on `sbatch`, `salloc` or `srun`. To run on CPUs pass `--cpu`.
+    /// The job needs GPUs, but SLURM has allocated none to this job or step. Request them with `--gres=gpu:N`
+    /// or `--gpus-per-node N` on `sbatch`, `salloc` or `srun`. To run on CPUs, pass `--cpu`.
     NOT_ALLOCATED = "no-gpu-allocated", Driver, Job;
 }
 
@@ -42,39 +43,40 @@ pub fn explain(case: Case<'_>) -> Finding {
 fn reason(Facts { gpus, slurm, .. }: &Facts) -> Finding {
     let Gpus { signs, hardware_suggested, .. } = gpus;
     let has_library = gpus.visible != Driver::Missing;
-    let seen =
+    let description =
         if has_library { "the driver finds no GPU" } else { "there is no NVIDIA driver (no libcuda.so.1)" };
-    let undivided = gpus.nvml.gpus.iter().filter(|card| card.mig.as_ref().is_some_and(Vec::is_empty));
-    let undivided: Vec<_> = undivided.map(|card| card.index).collect();
+    let without_instances = gpus.nvml.gpus.iter().filter(|card| card.mig.as_ref().is_some_and(Vec::is_empty));
+    let without_instances: Vec<_> = without_instances.map(|card| card.index).collect();
     let job_without_gpus =
         slurm.as_ref().filter(|slurm| slurm.gpus_on_node.unwrap_or(0) == 0 && slurm.gpu_ids.is_empty());
 
     if matches!(gpus.visible, Driver::Assumed { .. }) {
-        let finding =
-            NO_GPU.error("the job wants GPUs, and `--assume-gpus` gives none", "assume at least one");
+        let finding = NO_GPU
+            .error("the job needs GPUs, but `--assume-gpus` is 0", "pass `--assume-gpus` with 1 or more");
         Finding { fault: Fault::Job, ..finding }
-    } else if has_library && !undivided.is_empty() {
+    } else if has_library && !without_instances.is_empty() {
         NO_GPU.error(
-            format!("{seen}: MIG mode is on for {}, with no instance", numbered("GPU", undivided)),
-            "create one with `sudo nvidia-smi mig -cgi 0 -C` or turn it off with `sudo nvidia-smi -mig 0`",
+            format!("{description}: MIG mode is on for {}, with no instance", numbered("GPU", without_instances)),
+            "create an instance with `sudo nvidia-smi mig -cgi 0 -C` or turn MIG off with `sudo nvidia-smi -mig 0`",
         )
     } else if let Some(job) = job_without_gpus.filter(|_| gpus.nvml.gpus.is_empty()) {
-        let message = format!("{seen}, and SLURM has allocated no GPU here to job {}", job.job_id);
+        let message = format!("{description}, and SLURM has allocated no GPU here to job {}", job.job_id);
         NOT_ALLOCATED.error(message, "ask SLURM for GPUs with `--gres=gpu:N`")
     } else if signs.in_container && *hardware_suggested && !(has_library && signs.control_device) {
-        CONTAINER.error(format!("{seen} in this container, though its host has GPUs"), GIVE_TO_CONTAINER)
+        CONTAINER
+            .error(format!("{description} in this container, though its host has GPUs"), GIVE_TO_CONTAINER)
     } else if let (NvmlState::Failed { why }, true) = (&gpus.nvml.state, signs.in_container && has_library) {
         CONTAINER.error(
-            format!("{seen} in this container, and NVML fails too ({why})"),
-            "start the container again, as it may have lost its access to the GPUs",
+            format!("{description} in this container, and NVML fails too ({why})"),
+            "start the container again, because it may have lost its access to the GPUs",
         )
     } else if !has_library {
         let hint = if signs.in_container { GIVE_TO_CONTAINER } else { "install the driver" };
-        NO_DRIVER.error(format!("the job wants GPUs, but {seen}"), hint)
+        NO_DRIVER.error(format!("the job needs GPUs, but {description}"), hint)
     } else if signs.on_the_bus && signs.kernel_module.is_none() && !signs.control_device {
-        NO_GPU.error(format!("{seen}: its kernel module is not loaded"), "run `sudo modprobe nvidia`")
+        NO_GPU.error(format!("{description}: its kernel module is not loaded"), "run `sudo modprobe nvidia`")
     } else {
-        NO_GPU.error(format!("the job wants GPUs, but {seen}"), "see what `nvidia-smi` says")
+        NO_GPU.error(format!("the job needs GPUs, but {description}"), "check the output of `nvidia-smi`")
     }
 }
 
@@ -85,7 +87,7 @@ mod tests {
     use crate::facts::slurm::Slurm;
 
     #[test]
-    fn the_signs_tell_the_reasons_apart() {
+    fn each_cause_of_missing_gpus_gets_its_own_finding() {
         let none = || Driver::Failed { code: NO_DEVICE };
         let bus = Signs { on_the_bus: true, ..Signs::default() };
         let module = Signs { kernel_module: Some("580.65.06".to_owned()), ..bus.clone() };
