@@ -16,7 +16,6 @@ mod placer;
 mod plan;
 mod report;
 mod request;
-mod scheduler;
 mod smoke;
 mod supervise;
 mod sys;
@@ -32,6 +31,7 @@ use crate::cli::Invocation;
 use crate::facts::gpu;
 use crate::model::environment::Environment;
 use crate::model::exit;
+use crate::report::Reporter;
 
 const LOG_VARIABLE: &str = "GPULAUNCH_LOG";
 
@@ -70,7 +70,7 @@ fn trace(filter: Option<String>) {
             tracing_subscriber::registry().with(lines.log_internal_errors(false)).with(targets).init();
         }
         Some(Err(error)) => {
-            report::to_stderr(&report::findings::error(&format!("{LOG_VARIABLE} is ignored: {error}")));
+            Reporter::default().error(&format!("{LOG_VARIABLE} is ignored: {error}"));
         }
     }
 }

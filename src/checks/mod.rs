@@ -24,7 +24,7 @@ pub struct Case<'a> {
 impl Case<'_> {
     /// Whether the job would see more GPUs if the driver had more.
     fn mask_admits_more(self) -> bool {
-        self.request.shape.mask.is_none() || self.facts.gpus.unmasked.is_some()
+        self.facts.mask.is_none() || self.facts.gpus.unmasked.is_some()
     }
 
     /// Whether so many missing GPUs have a better finding than one that blames the job's settings:

@@ -9,10 +9,14 @@ pub mod slurm;
 use std::path::PathBuf;
 use std::thread;
 
+use crate::model::source::Sourced;
 use crate::request::Request;
 
 #[derive(Clone, Debug, Default)]
 pub struct Facts {
+    /// The workers' `CUDA_VISIBLE_DEVICES` as it was written, under which `gpus` were seen. It is the
+    /// request's, unless the scheduler's own mask had to be corrected.
+    pub mask: Option<Sourced<String>>,
     pub gpus: gpu::Gpus,
     pub host: host::Host,
     pub slurm: Option<slurm::Slurm>,
@@ -53,5 +57,5 @@ pub fn look(request: &Request, slurm: Option<slurm::Slurm>) -> (Facts, gpu::Ling
         let gpus = gpu::look(request);
         (meanwhile.and_then(|looking| looking.join().ok()).unwrap_or_else(without_gpus), gpus)
     });
-    (Facts { gpus, slurm, ..facts }, linger)
+    (Facts { mask: request.shape.mask.clone(), gpus, slurm, ..facts }, linger)
 }

@@ -1,26 +1,28 @@
-//! The steps of a launch or a check, in order. The decisions are made elsewhere.
+//! A launch, a dry run or a check, from the request to the exit code.
+//!
+//! [`life_cycle`] is the one loop for every job. [`group`] hides how many launchers the job has,
+//! [`state`] holds what has happened, and [`restart`] decides what follows an attempt.
 
-mod alone;
-mod ending;
-mod interim;
-mod member;
+mod finish;
+mod group;
+mod life_cycle;
 mod preflight;
+mod report_file;
 pub mod restart;
-mod running;
+mod runner;
 mod smoke;
-mod store;
+mod state;
 mod watch;
 
 use self::preflight::Preflight;
 use crate::cli::Job;
-use crate::facts::{self, slurm::Slurm};
 use crate::model::environment::Environment;
 use crate::model::exit;
 use crate::model::finding::{self, Finding, Topic};
-use crate::placer::{self, Dispatch, Role};
-use crate::report::Record;
+use crate::placer::{self, Dispatch, Role, Scheduler};
+use crate::report::{Record, Reporter};
 use crate::request::Request;
-use crate::{accelerate, report, scheduler, supervise};
+use crate::{accelerate, facts, supervise};
 
 pub fn run(job: Job, environment: Environment) -> u8 {
     supervise::prepare_process();
@@ -28,50 +30,51 @@ pub fn run(job: Job, environment: Environment) -> u8 {
     let config = file.as_ref().map(|file| accelerate::read(&file.path)).transpose();
     let (request, mut findings) =
         job.request(file, config.as_ref().ok().and_then(Option::as_ref), environment);
+    let reporter = Reporter::new(request.preflight.policy.clone(), request.reporting.quiet);
+    // `--allow` does not apply to this error: the job would run without its settings.
+    let config_error = config.err();
 
-    let slurm = facts::slurm::look(&request.environment);
-    let mut part = placer::decide(&request, slurm.as_ref(), &facts::host::name());
-    findings.append(&mut part.findings);
-    tracing::debug!(role = ?part.role, "took our part");
-    // No `--allow` applies to this: the job would run without its settings.
-    let unreadable = config.err();
-    match (&part.role.clone(), &slurm) {
-        (Role::MultiNode(meeting), _) => {
-            interim::prepare(&request);
-            // Under `srun` the launchers share the file.
-            if !meeting.placer.merges_output || meeting.is_coordinator == Some(true) {
-                interim::keep(&request, Record { findings: &findings, ..Record::default() }, None);
-            }
-            // The file may be missing on this node alone, and then the others must hear of it.
-            let mut preflight = Preflight::run(request, slurm, part, findings);
-            preflight.findings.extend(unreadable);
-            member::run(preflight, meeting)
+    let placer = placer::detect(&request.environment);
+    let assignment = placer.assign(&request, &facts::host::name());
+    tracing::debug!(role = ?assignment.role, "assigned");
+    findings.extend_from_slice(&assignment.findings);
+    match (&assignment.role, placer.scheduler()) {
+        // The config may be missing only on this node. Then the other launchers must be told.
+        (Role::MultiNode(_), _) => {}
+        _ if config_error.is_some() => return finish::refuse(&request, &reporter, config_error.as_slice()),
+        (Role::Dispatcher(step), Some(scheduler)) => {
+            return dispatch(&request, &reporter, scheduler, step, findings);
         }
-        _ if unreadable.is_some() => ending::unexamined(&request, unreadable.as_slice()),
-        (Role::Dispatcher(step), Some(slurm)) => dispatch(&request, step, slurm, findings),
-        // The launchers that form the job say why.
-        (Role::Idle, _) => exit::SUCCESS,
-        _ => {
-            interim::prepare(&request);
-            interim::keep(&request, Record { findings: &findings, ..Record::default() }, None);
-            alone::run(Preflight::run(request, slurm, part, findings))
-        }
+        // The launchers that form the job print the reason.
+        (Role::Idle, _) => return exit::SUCCESS,
+        _ => {}
     }
+
+    report_file::write_on_signal(&request);
+    if assignment.role.is_first_to_print() {
+        report_file::draft(&request, Record { findings: &findings, ..Record::default() }, None);
+    }
+    let (preflight, found) = Preflight::run(&request, placer.scheduler(), assignment);
+    let mut findings = reporter.rate([findings, found].concat());
+    findings.extend(config_error);
+    life_cycle::run(preflight, findings, placer.scheduler(), &reporter)
 }
 
-/// Prints findings while no supervisor has the output.
-fn say<'a>(request: &Request, findings: impl IntoIterator<Item = &'a Finding>) {
-    report::to_stderr(&report::findings::in_launch(findings, request.reporting.quiet));
-}
-
-/// The launchers that `srun` starts check their own nodes, and write the report.
-fn dispatch(request: &Request, step: &Dispatch, slurm: &Slurm, findings: Vec<Finding>) -> u8 {
-    let findings = request.preflight.policy.apply(findings);
+/// The launchers that the scheduler starts check their own nodes, and write the report.
+fn dispatch(
+    request: &Request,
+    reporter: &Reporter,
+    scheduler: &dyn Scheduler,
+    step: &Dispatch,
+    findings: Vec<Finding>,
+) -> u8 {
+    let findings = reporter.rate(findings);
     if finding::refusal(&findings).is_some() {
-        return ending::unexamined(request, &findings);
+        return finish::refuse(request, reporter, &findings);
     }
-    // They will repeat what there is to say of the config, but cannot see the allocation as we do.
-    say(request, findings.iter().filter(|finding| finding.topic != Topic::Config));
-    scheduler::dispatch(step, slurm, request, &mut |finding| say(request, [&finding]))
-        .unwrap_or_else(|refusal| ending::unexamined(request, &[refusal]))
+    // Those launchers repeat the findings about the config, but they cannot see the whole allocation.
+    reporter.findings(findings.iter().filter(|finding| finding.topic != Topic::Config));
+    scheduler
+        .start_launchers(step, request, &mut |warning| drop(reporter.warn(warning)))
+        .unwrap_or_else(|error| finish::refuse(request, reporter, &[error]))
 }

@@ -1,16 +1,18 @@
 //! A launch and its part, each in a few words, so that tests are tables.
 
-use super::{Assignment, GpuShare, RendezvousPlan, Role, decide};
-use crate::facts::slurm::{Slurm, samples};
+use super::assignment::{Assignment, GpuShare, RendezvousPlan, Role};
+use super::flags::Flags;
+use super::interface::Placer;
 use crate::model::source::Source;
+use crate::placer::slurm::job::{SlurmJob, samples};
 use crate::request::{Backend, ConfigFile, NodeRange, Persona, Request, Workers};
 
-pub struct Job {
+pub struct SampleLaunch {
     pub request: Request,
-    pub slurm: Option<Slurm>,
+    pub slurm: Option<SlurmJob>,
 }
 
-impl Job {
+impl SampleLaunch {
     /// Words in capitals are variables, on top of `shape`. The others are options, or with `config.`
     /// or `default.` in front, entries of a named or the default config.
     pub fn new(shape: &str, words: &str) -> Self {
@@ -30,13 +32,14 @@ impl Job {
         Self { slurm: samples::facts(&request.environment), request }
     }
 
-    pub fn part(&self) -> Assignment {
-        decide(&self.request, self.slurm.as_ref(), "node1.example")
+    pub fn assign(&self) -> Assignment {
+        let placer = self.slurm.as_ref().map_or(&Flags as &dyn Placer, |slurm| slurm);
+        placer.assign(&self.request, "node1.example")
     }
 
-    pub fn meeting(&self) -> RendezvousPlan {
-        let Role::MultiNode(meeting) = self.part().role else { panic!("no meeting") };
-        *meeting
+    pub fn rendezvous(&self) -> RendezvousPlan {
+        let Role::MultiNode(plan) = self.assign().role else { panic!("no meeting") };
+        *plan
     }
 }
 
@@ -66,32 +69,35 @@ fn set(request: &mut Request, key: &str, value: &str, source: Source) {
     }
 }
 
-fn describe(part: &Assignment) -> String {
-    let mut text = match &part.role {
-        Role::SingleNode => "alone".to_owned(),
-        Role::Idle => "spare".to_owned(),
+fn describe(assignment: &Assignment) -> String {
+    let mut text = match &assignment.role {
+        Role::SingleNode => "single node".to_owned(),
+        Role::Idle => "idle".to_owned(),
         Role::Dispatcher(dispatch) => format!("srun on {}", dispatch.hosts.join(",")),
-        Role::MultiNode(meeting) => {
-            let rank = meeting.rank.as_ref().map_or("any".to_owned(), |rank| rank.value.to_string());
-            let chosen = meeting.port.source == Source::Slurm;
-            let port = if chosen { String::new() } else { format!(":{}", meeting.port.value) };
-            format!("{rank} of {} at {}{port}", meeting.max_launchers, meeting.host.value)
+        Role::MultiNode(plan) => {
+            let rank = plan.rank.as_ref().map_or("any".to_owned(), |rank| rank.value.to_string());
+            let chosen = plan.port.source == Source::Slurm;
+            let port = if chosen { String::new() } else { format!(":{}", plan.port.value) };
+            format!("{rank} of {} at {}{port}", plan.max_launchers, plan.host.value)
         }
     };
     text.extend(
-        (part.gpu_share != GpuShare::ONLY)
-            .then(|| format!(", share {}/{}", part.gpu_share.index, part.gpu_share.of)),
+        (assignment.gpu_share != GpuShare::ONLY)
+            .then(|| format!(", share {}/{}", assignment.gpu_share.index, assignment.gpu_share.of)),
     );
-    text.extend(part.workers.as_ref().map(|workers| format!(", {:?}", workers.value)));
+    text.extend(assignment.workers.as_ref().map(|workers| format!(", {:?}", workers.value)));
     text.extend(
-        part.findings.iter().map(|found| format!("; {:?} {}", found.severity, found.code).to_lowercase()),
+        assignment
+            .findings
+            .iter()
+            .map(|found| format!("; {:?} {}", found.severity, found.code).to_lowercase()),
     );
     text
 }
 
 #[track_caller]
-pub fn assert_parts(shape: &str, table: &[(&str, &str)]) {
+pub fn assert_assignments(shape: &str, table: &[(&str, &str)]) {
     for (words, expected) in table {
-        assert_eq!(describe(&Job::new(shape, words).part()), *expected, "{words}");
+        assert_eq!(describe(&SampleLaunch::new(shape, words).assign()), *expected, "{words}");
     }
 }

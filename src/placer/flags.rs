@@ -3,7 +3,8 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
-use super::{Assignment, PlacerProperties, RendezvousPlan, Role};
+use super::assignment::{Assignment, PlacerProperties, RendezvousPlan, Role};
+use super::interface::Placer;
 use crate::model::finding::{Finding, Severity, codes};
 use crate::model::source::{Source, Sourced};
 use crate::request::{Backend, NodeRange, Request};
@@ -39,10 +40,19 @@ const C10D_JOIN_TIMEOUT: Duration = Duration::from_secs(600);
 const LAST_CALL_TIMEOUT: Duration = Duration::from_secs(30);
 const RUN_ID: &str = "none";
 
-pub fn part(request: &Request) -> Assignment {
+/// The placer if there is no other: each launcher is started separately, with flags that give its place.
+pub struct Flags;
+
+impl Placer for Flags {
+    fn assign(&self, request: &Request, _host_name: &str) -> Assignment {
+        assign(request)
+    }
+}
+
+pub fn assign(request: &Request) -> Assignment {
     let (shape, rendezvous) = (&request.shape, &request.rendezvous);
     if shape.unranked.is_some() {
-        return Assignment::alone(request);
+        return Assignment::single_node(request);
     }
     let nodes = shape.nodes.clone().unwrap_or(Source::Default.gave(NodeRange { min: 1, max: 1 }));
     let NodeRange { min, max } = nodes.value;
@@ -55,14 +65,14 @@ pub fn part(request: &Request) -> Assignment {
     if let Some((source, effect)) = apart {
         let message = format!("{} asks for {min} nodes, but {source} {effect}", nodes.source);
         let hint = "give every node the same `--rdzv-endpoint HOST:PORT` in its place";
-        return Assignment::alone(request)
+        return Assignment::single_node(request)
             .with((min > 1).then(|| CANNOT_MEET.error(message, hint).about(source)));
     }
     if let Some(finding) = rank_out_of_range(request, &nodes) {
-        return Assignment::alone(request).with(finding);
+        return Assignment::single_node(request).with(finding);
     }
     if max == 1 {
-        return Assignment::alone(request);
+        return Assignment::single_node(request);
     }
     let no_address = rendezvous.host.is_none().then(|| {
         // A config is linted without the address that its launch will add.
@@ -79,12 +89,12 @@ pub fn part(request: &Request) -> Assignment {
             format!("the job starts with the {min} to {max} nodes that come in time and does not grow");
         FIXED_SIZE.note(message, "").about(&nodes.source)
     });
-    let meeting = meeting(request, nodes.value);
-    Assignment::new(Role::MultiNode(Box::new(meeting)), max, request).with(no_address).with(fixed_size)
+    let plan = rendezvous_plan(request, nodes.value);
+    Assignment::new(Role::MultiNode(Box::new(plan)), max, request).with(no_address).with(fixed_size)
 }
 
 /// The meeting as the options alone describe it.
-pub fn meeting(request: &Request, nodes: NodeRange) -> RendezvousPlan {
+pub fn rendezvous_plan(request: &Request, nodes: NodeRange) -> RendezvousPlan {
     let rendezvous = &request.rendezvous;
     let is_static = rendezvous.backend == Backend::Static;
     let (port, join_timeout) =
@@ -142,30 +152,30 @@ fn rank_out_of_range(request: &Request, nodes: &Sourced<NodeRange>) -> Option<Fi
 
 #[cfg(test)]
 mod tests {
-    use super::super::cases::{Job, assert_parts};
     use super::*;
+    use crate::placer::cases::{SampleLaunch, assert_assignments};
 
     #[test]
     fn one_node_meets_nobody() {
-        assert_parts(
+        assert_assignments(
             "",
             &[
-                ("", "alone"),
-                ("nodes=1 rank=0 host=10.0.0.1 port=29500", "alone"),
-                ("standalone", "alone"),
-                ("standalone nodes=1:4", "alone"),
-                ("c10d host=localhost port=0", "alone"),
-                ("c10d nodes=1:2 host=localhost port=0", "alone"),
-                ("c10d rank=3", "alone"),
-                ("nodes=1 config.rank=1", "alone"),
-                ("config.unranked config.nodes=2", "alone"),
+                ("", "single node"),
+                ("nodes=1 rank=0 host=10.0.0.1 port=29500", "single node"),
+                ("standalone", "single node"),
+                ("standalone nodes=1:4", "single node"),
+                ("c10d host=localhost port=0", "single node"),
+                ("c10d nodes=1:2 host=localhost port=0", "single node"),
+                ("c10d rank=3", "single node"),
+                ("nodes=1 config.rank=1", "single node"),
+                ("config.unranked config.nodes=2", "single node"),
             ],
         );
     }
 
     #[test]
     fn several_nodes_meet_where_the_options_say() {
-        assert_parts(
+        assert_assignments(
             "",
             &[
                 ("nodes=2 rank=1 host=a port=1234", "1 of 2 at a:1234"),
@@ -183,15 +193,15 @@ mod tests {
 
     #[test]
     fn what_is_missing_or_contradictory_is_said() {
-        assert_parts(
+        assert_assignments(
             "",
             &[
                 ("nodes=2 rank=1", "1 of 2 at 127.0.0.1:29500; warning no-master-address"),
-                ("nodes=2 standalone", "alone; error nodes-cannot-meet"),
-                ("c10d nodes=2 host=localhost port=0", "alone; error nodes-cannot-meet"),
-                ("nodes=2 rank=2 host=a", "alone; error node-rank-out-of-range"),
-                ("rank=1 host=a port=1234", "alone; error node-rank-out-of-range"),
-                ("nodes=1 rank=1", "alone; warning node-rank-out-of-range"),
+                ("nodes=2 standalone", "single node; error nodes-cannot-meet"),
+                ("c10d nodes=2 host=localhost port=0", "single node; error nodes-cannot-meet"),
+                ("nodes=2 rank=2 host=a", "single node; error node-rank-out-of-range"),
+                ("rank=1 host=a port=1234", "single node; error node-rank-out-of-range"),
+                ("nodes=1 rank=1", "single node; warning node-rank-out-of-range"),
                 ("config.nodes=2 lint", "0 of 2 at 127.0.0.1:29500; note no-master-address"),
             ],
         );
@@ -199,8 +209,8 @@ mod tests {
 
     #[test]
     fn only_static_options_name_the_stores_port() {
-        assert!(Job::new("", "nodes=2 host=a").meeting().store_takes_port);
-        assert!(!Job::new("", "c10d nodes=2 host=a").meeting().store_takes_port);
+        assert!(SampleLaunch::new("", "nodes=2 host=a").rendezvous().store_takes_port);
+        assert!(!SampleLaunch::new("", "c10d nodes=2 host=a").rendezvous().store_takes_port);
     }
 
     #[test]

@@ -52,8 +52,7 @@ pub struct Placement {
 impl Plan {
     pub fn make(request: &Request, facts: &Facts, part: Assignment) -> Self {
         let shape = &request.shape;
-        let on_gpus =
-            shape.cpu.is_none() && !(shape.may_use_cpus && nothing_suggests_a_gpu(request, facts, &part));
+        let on_gpus = shape.cpu.is_none() && !(shape.may_use_cpus && nothing_suggests_a_gpu(facts, &part));
         let visible = facts.gpus.visible.count().filter(|_| on_gpus).unwrap_or(0);
 
         let wish = part.workers.as_ref();
@@ -86,7 +85,7 @@ impl Plan {
             on_gpus,
             is_ranked: shape.unranked.is_none() && !(shape.unranked_if_alone && is_alone),
             used_gpus: within_visible(part.gpu_share.index)..within_visible(part.gpu_share.index + 1),
-            visible_devices: visible_devices(request, &facts.gpus.visible, on_gpus),
+            visible_devices: visible_devices(request, facts, on_gpus),
             launch_blocking: launch_blocking(request),
             asked,
             workers,
@@ -99,20 +98,20 @@ impl Plan {
     }
 }
 
-fn nothing_suggests_a_gpu(request: &Request, facts: &Facts, part: &Assignment) -> bool {
+fn nothing_suggests_a_gpu(facts: &Facts, part: &Assignment) -> bool {
     matches!(facts.gpus.visible, Driver::Missing | Driver::Assumed { count: 0 })
         && !facts.gpus.hardware_suggested
-        && request.shape.mask.is_none()
+        && facts.mask.is_none()
         && part.grant.is_none()
 }
 
 /// The list that the driver was seen to accept.
-fn visible_devices(request: &Request, driver: &Driver, on_gpus: bool) -> Sourced<String> {
+fn visible_devices(request: &Request, facts: &Facts, on_gpus: bool) -> Sourced<String> {
     if !on_gpus {
         return request.shape.cpu.clone().unwrap_or(Source::Driver).gave(String::new());
     }
-    let (count, devices) = (driver.count().unwrap_or(0), driver.devices());
-    match &request.shape.mask {
+    let (count, devices) = (facts.gpus.visible.count().unwrap_or(0), facts.gpus.visible.devices());
+    match &facts.mask {
         Some(mask) if count == 0 => mask.clone(),
         Some(mask) => {
             mask.clone().map(|mask| join(mask::read(&mask).entries.iter().take(count as usize), ","))

@@ -47,3 +47,7 @@ pub fn error(message: &str) -> String {
     let (word, style) = label(Severity::Error);
     format!("gpulaunch: {style}{word}{style:#}: {}\n", printable(message))
 }
+
+pub fn without_colour(text: &str) -> String {
+    anstream::adapter::strip_str(text).to_string()
+}

@@ -1,6 +1,8 @@
 //! GitHub Actions' workflow commands, which become annotations on the config's own lines.
 
-use super::{Record, failure, findings, nodes, overview, without_colour};
+use super::findings::without_colour;
+use super::record::Record;
+use super::{failure, findings, nodes, overview};
 use crate::model::failure::Failure;
 use crate::model::finding::{Finding, Severity};
 use crate::model::source::Source;

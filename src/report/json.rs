@@ -3,7 +3,9 @@
 
 use serde_json::{Map, Value, json};
 
-use super::{Record, failure, nodes, overview, without_colour};
+use super::findings::without_colour;
+use super::record::Record;
+use super::{failure, nodes, overview};
 use crate::checks::Case;
 use crate::facts::gpu::Gpus;
 use crate::model::environment::Variables;

@@ -1,7 +1,9 @@
 //! JUnit XML, with one test case a topic.
 
+use super::findings::without_colour;
 use super::overview::{self, Line, Status};
-use super::{Record, findings, nodes, without_colour};
+use super::record::Record;
+use super::{findings, nodes};
 use crate::model::finding::{Finding, Severity};
 use crate::text::{join, printable};
 

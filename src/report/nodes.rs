@@ -13,17 +13,13 @@ fn wording(finding: &Finding) -> (Severity, &str, &str, &str) {
     (finding.severity, &finding.code, &finding.message, &finding.hint)
 }
 
-/// Those of `heard` that are not `known`, each once: the tasks of one node all find the same.
-pub fn news(known: &[Finding], heard: &[Finding]) -> Vec<Finding> {
-    let mut seen: BTreeSet<_> = known.iter().map(|finding| (wording(finding), &finding.node)).collect();
-    heard.iter().filter(|finding| seen.insert((wording(finding), &finding.node))).cloned().collect()
-}
-
-/// A remark on the job needs no repeating for each node that makes it. Errors and a node's faults do.
-pub fn unsaid(said: &[Finding], news: &[Finding]) -> Vec<Finding> {
-    let is_remark = |finding: &&Finding| finding.fault == Fault::Job && finding.severity != Severity::Error;
-    let remarks: BTreeSet<_> = said.iter().filter(is_remark).map(wording).collect();
-    news.iter().filter(|finding| !remarks.contains(&wording(finding))).cloned().collect()
+/// A note or warning about the job is printed once, however many nodes raise it. An error or a fault of a
+/// node is printed for each node.
+pub fn without_repeats(printed: &[Finding], new: &[Finding]) -> Vec<Finding> {
+    let is_about_job =
+        |finding: &&Finding| finding.fault == Fault::Job && finding.severity != Severity::Error;
+    let known: BTreeSet<_> = printed.iter().filter(is_about_job).map(wording).collect();
+    new.iter().filter(|finding| !known.contains(&wording(finding))).cloned().collect()
 }
 
 /// What several nodes found alike becomes one finding that names them.
@@ -74,20 +70,4 @@ pub fn table(launchers: &[NodeInfo]) -> String {
 pub fn json(nodes: &[NodeInfo]) -> Value {
     let one = |NodeInfo { host, workers, gpus, driver, torch, .. }: &NodeInfo| json!({ "host": host, "workers": workers, "gpus": gpus, "driver": driver, "torch": torch });
     nodes.iter().map(one).collect()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::model::finding::Code;
-
-    #[test]
-    fn what_many_tasks_find_is_said_once_with_their_nodes() {
-        let found = |message: &str, node: &str| Finding {
-            node: Some(node.to_owned()),
-            ..Code::all()[0].warning(message, "")
-        };
-        let heard = [found("x", "a"), found("x", "a"), found("y", "b"), found("x", "b"), found("old", "b")];
-        assert_eq!(merged(&news(&[found("old", "b")], &heard)), [found("x", "a, b"), found("y", "b")]);
-    }
 }

@@ -1,33 +1,29 @@
-//! What the supervisor has to say while a job runs.
+//! The supervisor's notices while a job runs.
 
 use nix::sys::signal::Signal;
 
-use super::findings;
+use super::reporter::Reporter;
 use crate::supervise::Notice;
 use crate::text::{numbered, printable};
 
-/// The first failure is not among these: the report on it follows when the other ranks have ended.
-pub fn text(notice: &Notice, quiet: bool) -> Option<String> {
-    let line = match notice {
-        Notice::Warning(finding) => return Some(findings::in_launch([finding], quiet)),
+/// The first failure is not printed here: its report follows when the other ranks have ended.
+pub fn print(notice: &Notice, reporter: &Reporter) {
+    let line = |text: &str| format!("gpulaunch: {text}\n");
+    let information = match notice {
         Notice::Killing { ranks, after } => {
+            let reason = after
+                .map(humantime::format_duration)
+                .map(|time| format!(", still running after {time}; `--shutdown-timeout` allows longer"));
             let ranks = numbered("rank", ranks.iter().copied());
-            match after {
-                Some(time) => format!(
-                    "killing {ranks}, still running after {}; `--shutdown-timeout` allows longer",
-                    humantime::format_duration(*time)
-                ),
-                None => format!("killing {ranks}"),
-            }
+            return reporter.print(&line(&format!("killing {ranks}{}", reason.unwrap_or_default())));
         }
-        _ if quiet => return None,
         Notice::LogsAt(directory) => format!("logs are in {}", printable(&directory.to_string_lossy())),
         Notice::Signalled(Signal::SIGINT) => {
             "got SIGINT, so the workers are told to stop; a second Ctrl-C kills them".to_owned()
         }
         Notice::Signalled(signal) => format!("got {signal}, so the workers are told to stop"),
         Notice::Forwarded(signal) => format!("passed {signal} on to the workers"),
-        _ => return None,
+        _ => return,
     };
-    Some(format!("gpulaunch: {line}\n"))
+    reporter.info(&line(&information));
 }

@@ -3,7 +3,8 @@
 use anstyle::{AnsiColor, Style};
 use serde::Serialize;
 
-use super::{Record, findings, nodes, plan};
+use super::record::Record;
+use super::{findings, nodes, plan};
 use crate::checks::Case;
 use crate::facts::gpu::Driver;
 use crate::model::exit;

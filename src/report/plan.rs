@@ -2,7 +2,7 @@
 
 use anstyle::Style;
 
-use super::Record;
+use super::record::Record;
 use crate::checks::Case;
 use crate::model::environment::Variables;
 use crate::model::source::Source;

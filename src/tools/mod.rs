@@ -8,11 +8,12 @@ use std::io;
 use std::path::PathBuf;
 
 use crate::cli::{Tool, command};
+use crate::diagnose;
 use crate::diagnose::Signature;
 use crate::model::exit;
 use crate::model::finding::Code;
+use crate::report::{self, Reporter};
 use crate::request::Format;
-use crate::{diagnose, report};
 
 pub fn run(tool: Tool) -> u8 {
     let answer = match tool {
@@ -33,13 +34,11 @@ pub fn run(tool: Tool) -> u8 {
         }),
         Tool::Man => generated(man::render),
     };
+    let reporter = Reporter::default();
     match answer {
-        Ok(text) => {
-            report::to_stdout(&text);
-            exit::SUCCESS
-        }
+        Ok(text) => reporter.answer(&text, exit::SUCCESS),
         Err(problem) => {
-            report::to_stderr(&report::findings::error(&problem));
+            reporter.error(&problem);
             exit::USAGE
         }
     }

@@ -8,13 +8,13 @@ use nix::sys::prctl;
 use nix::sys::signal::{SigSet, Signal, kill};
 use nix::unistd::{self, Pid};
 
-use super::control::{self, Record};
+use super::control::{self, ControlRecord};
 use super::srun;
-use crate::facts::slurm::{DISPATCH_VARIABLE, Slurm, same_host};
 use crate::model::environment::TOKEN_VARIABLE;
 use crate::model::exit;
 use crate::model::finding::{Finding, codes};
-use crate::placer::Dispatch;
+use crate::placer::assignment::Dispatch;
+use crate::placer::slurm::job::{DISPATCH_VARIABLE, SlurmJob, same_host};
 use crate::request::Request;
 use crate::supervise::signals::{self, FORWARDED};
 use crate::text::shell_line;
@@ -35,7 +35,7 @@ codes! {
 /// Call it from the main thread: `srun` is ended when the calling thread ends.
 pub fn dispatch(
     dispatch: &Dispatch,
-    slurm: &Slurm,
+    slurm: &SlurmJob,
     request: &Request,
     say: &mut dyn FnMut(Finding),
 ) -> Result<u8, Finding> {
@@ -54,7 +54,7 @@ pub fn dispatch(
 
 fn command(
     dispatch: &Dispatch,
-    slurm: &Slurm,
+    slurm: &SlurmJob,
     request: &Request,
     say: &mut dyn FnMut(Finding),
 ) -> io::Result<Command> {
@@ -97,7 +97,7 @@ fn spawn(mut command: Command) -> io::Result<Child> {
 fn relay(
     mut srun: Child,
     awaited: &SigSet,
-    slurm: &Slurm,
+    slurm: &SlurmJob,
     request: &Request,
     say: &mut dyn FnMut(Finding),
 ) -> io::Result<u8> {
@@ -117,7 +117,7 @@ fn relay(
     }
 }
 
-fn pass_on(signal: Signal, srun: Pid, slurm: &Slurm, request: &Request) -> Result<(), String> {
+fn pass_on(signal: Signal, srun: Pid, slurm: &SlurmJob, request: &Request) -> Result<(), String> {
     let environment = &request.environment;
     // SLURM signals the steps of a job that it is ending, and takes no more requests for them.
     let is_running =
@@ -137,7 +137,7 @@ fn pass_on(signal: Signal, srun: Pid, slurm: &Slurm, request: &Request) -> Resul
 }
 
 /// Goes by the session, as a site's `srun` may be a script around the real one.
-fn was_started_by(step: &Record, srun: Pid) -> bool {
+fn was_started_by(step: &ControlRecord, srun: Pid) -> bool {
     let Some((host, pid)) = step.get("SrunHost:Pid").and_then(|client| client.rsplit_once(':')) else {
         return false;
     };

@@ -1,18 +1,18 @@
 //! From SLURM's variables to our place in the job, seeing through those of an earlier job.
 
-use super::lineage::Lineage;
+use super::ancestry::Ancestry;
 use super::lists::{self, ListError};
-use super::{DISPATCH_VARIABLE, Place, Slurm, Step};
+use super::place::{DISPATCH_VARIABLE, Place, SlurmJob, SlurmStep};
 use crate::model::environment::Environment;
 
-/// Step ids from here up stand for the batch script, the interactive step and the like.
+/// SlurmStep ids from here up stand for the batch script, the interactive step and the like.
 const FIRST_SPECIAL_STEP: u32 = 0xffff_fff0;
 
 /// The environment, read by names without their `SLURM_`.
 #[derive(Clone, Copy)]
-struct Variables<'a>(&'a Environment);
+struct SlurmVariables<'a>(&'a Environment);
 
-impl Variables<'_> {
+impl SlurmVariables<'_> {
     fn text(self, name: &str) -> Option<String> {
         self.0.non_empty(&format!("SLURM_{name}"))
     }
@@ -42,25 +42,25 @@ impl Variables<'_> {
 }
 
 pub fn job_id(environment: &Environment) -> Option<String> {
-    let variables = Variables(environment);
+    let variables = SlurmVariables(environment);
     variables.number(variables.first_set(&["JOB_ID", "JOBID"])?).map(|id| id.to_string())
 }
 
 /// `None` where no nodes are named, as in a container that was handed the job's id alone.
-pub fn read(environment: &Environment, lineage: &Lineage) -> Option<Slurm> {
-    let variables = Variables(environment);
+pub fn read(environment: &Environment, ancestry: &Ancestry) -> Option<SlurmJob> {
+    let variables = SlurmVariables(environment);
     let job_id = job_id(environment)?;
     let hosts = variables.first_set(&["JOB_NODELIST", "NODELIST", "STEP_NODELIST"])?;
     let hosts = variables.list(hosts, lists::hosts);
-    let place = place(variables, &job_id, lineage);
+    let place = place(variables, &job_id, ancestry);
     let unreadable = hosts.as_ref().err().or(place.as_ref().err()).cloned();
     let place = place.unwrap_or_default();
-    let mut slurm = Slurm {
+    let mut slurm = SlurmJob {
         job_id,
         restarts: variables.number("RESTART_COUNT").unwrap_or(0),
         hosts: hosts.unwrap_or_default(),
         unreadable,
-        ..Slurm::default()
+        ..SlurmJob::default()
     };
     if !matches!(place, Place::Login { .. }) {
         slurm.node = environment.non_empty("SLURMD_NODENAME");
@@ -80,27 +80,27 @@ pub fn read(environment: &Environment, lineage: &Lineage) -> Option<Slurm> {
     if place == Place::Script && slurm.unreadable.is_none() {
         slurm.stale = stale(variables);
     }
-    Some(Slurm { place, ..slurm })
+    Some(SlurmJob { place, ..slurm })
 }
 
-fn place(variables: Variables<'_>, job_id: &str, lineage: &Lineage) -> Result<Place, String> {
+fn place(variables: SlurmVariables<'_>, job_id: &str, ancestry: &Ancestry) -> Result<Place, String> {
     let started_by_slurm = variables.0.contains("SLURMD_NODENAME") || variables.text("PROCID").is_some();
-    let step_id = match &lineage.step {
+    let step_id = match &ancestry.step {
         Some(name) if name.job == job_id => name.step.parse().ok(),
         _ if !started_by_slurm => return Ok(Place::Login { has_srun: false }),
         _ => variables.step_id().filter(|_| step_fits_job(variables)),
     };
     let Some(step_id) = step_id else { return Ok(Place::Script) };
     // `SLURM_PTY_PORT` alone proves nothing, as later steps inherit it.
-    let in_terminal = variables.text("PTY_PORT").is_some() && lineage.has_terminal;
-    if in_terminal && variables.number("TASK_PID") != Some(lineage.pid) {
+    let in_terminal = variables.text("PTY_PORT").is_some() && ancestry.has_terminal;
+    if in_terminal && variables.number("TASK_PID") != Some(ancestry.pid) {
         return Ok(Place::Terminal);
     }
     step(variables, job_id, step_id).map(Place::Task)
 }
 
 /// A real step overwrites the job's counts with its own. A batch job leaves a stale step's alone.
-fn step_fits_job(variables: Variables<'_>) -> bool {
+fn step_fits_job(variables: SlurmVariables<'_>) -> bool {
     let hosts = |name| variables.list(name, lists::hosts).ok();
     let strays =
         hosts("STEP_NODELIST").zip(hosts("JOB_NODELIST")).is_some_and(|(step, job)| !job.contains(&step[0]));
@@ -109,7 +109,7 @@ fn step_fits_job(variables: Variables<'_>) -> bool {
         && !variables.differ("NNODES", "STEP_NUM_NODES")
 }
 
-fn step(variables: Variables<'_>, job_id: &str, id: u32) -> Result<Step, String> {
+fn step(variables: SlurmVariables<'_>, job_id: &str, id: u32) -> Result<SlurmStep, String> {
     let either = |names: &[&'static str]| variables.first_set(names).unwrap_or(names[0]);
     let hosts = variables.list(either(&["STEP_NODELIST", "JOB_NODELIST", "NODELIST"]), lists::hosts)?;
     let tasks_name = either(&["STEP_TASKS_PER_NODE", "TASKS_PER_NODE"]);
@@ -128,7 +128,7 @@ fn step(variables: Variables<'_>, job_id: &str, id: u32) -> Result<Step, String>
     let block: Vec<_> = (first_here..first_here + tasks[node]).collect();
     let dispatch = variables.0.get(DISPATCH_VARIABLE);
     let dispatch = dispatch.as_deref().and_then(|value| value.strip_prefix(job_id)?.strip_prefix(' '));
-    Ok(Step {
+    Ok(SlurmStep {
         id,
         node,
         task,
@@ -145,7 +145,7 @@ fn step(variables: Variables<'_>, job_id: &str, id: u32) -> Result<Step, String>
 }
 
 /// What a batch script's own, fresh variables contradict.
-fn stale(variables: Variables<'_>) -> Vec<String> {
+fn stale(variables: SlurmVariables<'_>) -> Vec<String> {
     let tasks = variables.list("TASKS_PER_NODE", lists::counts).unwrap_or_default();
     let total: u64 = tasks.iter().copied().map(u64::from).sum();
     let most = tasks.iter().copied().max();
@@ -162,20 +162,20 @@ fn stale(variables: Variables<'_>) -> Vec<String> {
 
 #[cfg(test)]
 mod tests {
-    use super::super::lineage::StepName;
+    use super::super::ancestry::StepName;
     use super::super::samples::{self, BATCH, LOGIN, TASK_PER_GPU, TASK_PER_NODE};
     use super::*;
 
-    fn under(step: &str) -> Lineage {
+    fn under(step: &str) -> Ancestry {
         let name = StepName { job: "17".into(), step: step.into() };
-        Lineage { pid: 900, has_terminal: false, step: Some(name) }
+        Ancestry { pid: 900, has_terminal: false, step: Some(name) }
     }
 
-    fn seen(shape: &str, changes: &str, lineage: &Lineage) -> Slurm {
-        read(&samples::environment(shape, changes), lineage).unwrap()
+    fn seen(shape: &str, changes: &str, ancestry: &Ancestry) -> SlurmJob {
+        read(&samples::environment(shape, changes), ancestry).unwrap()
     }
 
-    fn task(slurm: Slurm) -> Step {
+    fn task(slurm: SlurmJob) -> SlurmStep {
         let Place::Task(step) = slurm.place else { panic!("not a task: {slurm:?}") };
         step
     }
@@ -185,22 +185,25 @@ mod tests {
         for variables in
             ["", "SLURM_CONF=/etc/slurm.conf", "SLURM_JOB_ID=17", "SLURM_JOB_ID= SLURM_NODELIST=n1"]
         {
-            assert!(read(&samples::environment("", variables), &Lineage::default()).is_none());
+            assert!(read(&samples::environment("", variables), &Ancestry::default()).is_none());
         }
     }
 
     #[test]
     fn a_batch_script_is_one_copy_although_it_has_a_task_number() {
-        for lineage in [under("batch"), Lineage::default()] {
-            let slurm = seen(BATCH, "", &lineage);
+        for ancestry in [under("batch"), Ancestry::default()] {
+            let slurm = seen(BATCH, "", &ancestry);
             assert_eq!((slurm.place, slurm.gpus_on_node, slurm.stale.len()), (Place::Script, Some(4), 0));
         }
-        assert_eq!(seen(TASK_PER_NODE, "SLURM_STEP_ID=4294967290", &Lineage::default()).place, Place::Script);
+        assert_eq!(
+            seen(TASK_PER_NODE, "SLURM_STEP_ID=4294967290", &Ancestry::default()).place,
+            Place::Script
+        );
     }
 
     #[test]
     fn a_login_host_has_no_gpus_of_the_job() {
-        let slurm = seen(LOGIN, "SLURM_GPUS_ON_NODE=4", &Lineage::default());
+        let slurm = seen(LOGIN, "SLURM_GPUS_ON_NODE=4", &Ancestry::default());
         assert_eq!((slurm.place, slurm.gpus_on_node), (Place::Login { has_srun: false }, None));
     }
 
@@ -209,7 +212,7 @@ mod tests {
         let same_shape = seen(TASK_PER_GPU, "", &under("batch"));
         assert_eq!((same_shape.place, same_shape.stale), (Place::Script, vec!["SLURM_STEP_ID".into()]));
         for fresh in ["SLURM_TASKS_PER_NODE=1(x2)", "SLURM_NNODES=3", "SLURM_JOB_NODELIST=node[3-4]"] {
-            assert_eq!(seen(TASK_PER_GPU, fresh, &Lineage::default()).place, Place::Script, "{fresh}");
+            assert_eq!(seen(TASK_PER_GPU, fresh, &Ancestry::default()).place, Place::Script, "{fresh}");
         }
         let counts = seen(BATCH, "SLURM_NTASKS=64 SLURM_NTASKS_PER_NODE=8", &under("batch"));
         assert_eq!(counts.stale, ["SLURM_NTASKS", "SLURM_NTASKS_PER_NODE"]);
@@ -217,7 +220,7 @@ mod tests {
 
     #[test]
     fn a_pty_shell_needs_the_port_a_terminal_and_a_shell() {
-        let on_terminal = Lineage { has_terminal: true, ..under("0") };
+        let on_terminal = Ancestry { has_terminal: true, ..under("0") };
         assert_eq!(
             seen(TASK_PER_GPU, "SLURM_PTY_PORT=1 SLURM_TASK_PID=7", &on_terminal).place,
             Place::Terminal

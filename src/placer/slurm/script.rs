@@ -1,11 +1,12 @@
 //! The part of the only launcher in an allocation: in a batch script or an interactive shell.
 
+use super::job::{Place, SlurmJob, same_host};
 use super::nodes::{self, Asked};
-use super::{Assignment, Dispatch, Role, flags};
-use crate::facts::slurm::{Place, Slurm, same_host};
 use crate::model::finding::{Finding, codes};
 use crate::model::mask;
 use crate::model::source::Source;
+use crate::placer::assignment::{Assignment, Dispatch, Role};
+use crate::placer::flags;
 use crate::request::{Persona, Request};
 use crate::text::{count, join};
 
@@ -30,11 +31,11 @@ codes! {
     LOCAL_PIPE = "slurm-local-pipe", Cluster, Job;
 }
 
-pub fn part(request: &Request, slurm: &Slurm, host_name: &str) -> Assignment {
+pub fn assign(request: &Request, slurm: &SlurmJob, host_name: &str) -> Assignment {
     let given = u32::try_from(slurm.hosts.len()).unwrap_or(u32::MAX);
     let job = format!("SLURM job {}", slurm.job_id);
     let on = |nodes| placed(request, slurm, host_name, nodes);
-    let part = match nodes::asked(request, given, &job) {
+    let assignment = match nodes::asked(request, given, &job) {
         Asked::All => on(given),
         Asked::Fitted(note) => on(given).fitted().with(note),
         Asked::Fewer { nodes, by } => {
@@ -43,11 +44,11 @@ pub fn part(request: &Request, slurm: &Slurm, host_name: &str) -> Assignment {
         }
         Asked::More(error) => nodes::beyond(request).unwrap_or_else(|| on(given).fitted()).with(error),
     };
-    part.with(stale(slurm)).with(other_components(request))
+    assignment.with(stale(slurm)).with(other_components(request))
 }
 
 /// Our part in a job on the first `nodes` nodes.
-fn placed(request: &Request, slurm: &Slurm, host_name: &str, nodes: u32) -> Assignment {
+fn placed(request: &Request, slurm: &SlurmJob, host_name: &str, nodes: u32) -> Assignment {
     let hosts = &slurm.hosts[..nodes as usize];
     let is_here = match slurm.place {
         // Even on the job's own node, only a step is told which GPUs are the job's.
@@ -55,7 +56,7 @@ fn placed(request: &Request, slurm: &Slurm, host_name: &str, nodes: u32) -> Assi
         _ => true,
     };
     if nodes == 1 && is_here {
-        return Assignment::alone(request);
+        return Assignment::single_node(request);
     }
     let reason = match request.persona {
         _ if request.rendezvous.no_srun => "`--no-srun` was given",
@@ -64,20 +65,20 @@ fn placed(request: &Request, slurm: &Slurm, host_name: &str, nodes: u32) -> Assi
         Persona::Gpulaunch => {
             let overlap = slurm.place == Place::Terminal;
             let dispatch = Dispatch { hosts: hosts.to_vec(), overlap };
-            let part = Assignment::new(Role::Dispatcher(dispatch), nodes, request);
-            return part.with(local_pipe(request)).with(mask_reset(request, slurm));
+            let assignment = Assignment::new(Role::Dispatcher(dispatch), nodes, request);
+            return assignment.with(local_pipe(request)).with(mask_reset(request, slurm));
         }
     };
-    let part = flags::part(request);
+    let assignment = flags::assign(request);
     let hint = format!("put {} in front of the command", nodes::srun_a_node(hosts.len()));
-    let finding = if part.role == Role::SingleNode {
+    let finding = if assignment.role == Role::SingleNode {
         let message =
             format!("the job runs on {host_name} alone, not on SLURM's {}: {reason}", count(nodes, "node"));
         nodes::UNUSED.note(message, hint)
     } else {
         NO_SRUN.warning(format!("the job has {nodes} nodes, but only this one is started: {reason}"), hint)
     };
-    part.with(finding)
+    assignment.with(finding)
 }
 
 /// `srun` passes on no open file, and our step's standard input is empty.
@@ -96,7 +97,7 @@ fn local_pipe(request: &Request) -> Option<Finding> {
     Some(LOCAL_PIPE.error(message, "write the text to a file that every node can read, and name that"))
 }
 
-fn mask_reset(request: &Request, slurm: &Slurm) -> Option<Finding> {
+fn mask_reset(request: &Request, slurm: &SlurmJob) -> Option<Finding> {
     let mask = request.environment.sourced(mask::VARIABLE).filter(|_| request.shape.cpu.is_none())?;
     let granted = slurm.gpus_on_node.filter(|granted| mask::meant(&mask.value).len() < *granted as usize)?;
     let message = format!(
@@ -113,7 +114,7 @@ fn other_components(request: &Request) -> Option<Finding> {
     Some(nodes::UNUSED.note(message, "").about(&size.source))
 }
 
-fn stale(slurm: &Slurm) -> Option<Finding> {
+fn stale(slurm: &SlurmJob) -> Option<Finding> {
     let first = slurm.stale.first()?;
     let names = join(&slurm.stale, ", ");
     let message =
@@ -123,24 +124,24 @@ fn stale(slurm: &Slurm) -> Option<Finding> {
 
 #[cfg(test)]
 mod tests {
-    use super::super::cases::{Job, assert_parts};
-    use crate::facts::slurm::samples::{BATCH, LOGIN};
+    use crate::placer::cases::{SampleLaunch, assert_assignments};
+    use crate::placer::slurm::job::samples::{BATCH, LOGIN};
 
     #[test]
     fn a_batch_script_calls_srun_for_other_nodes() {
-        assert_parts(
+        assert_assignments(
             BATCH,
             &[
                 ("", "srun on node1,node2"),
                 ("nodes=2 rank=0 host=node1 port=29500 each=4", "srun on node1,node2, PerNode(4)"),
                 ("c10d nodes=1:8 host=node1", "srun on node1,node2"),
-                ("SLURM_JOB_NODELIST=node1", "alone"),
-                ("SLURM_JOB_NODELIST=node1 nodes=1", "alone"),
-                ("SLURM_JOB_NODELIST=node1 default.nodes=1", "alone"),
+                ("SLURM_JOB_NODELIST=node1", "single node"),
+                ("SLURM_JOB_NODELIST=node1 nodes=1", "single node"),
+                ("SLURM_JOB_NODELIST=node1 default.nodes=1", "single node"),
                 ("CUDA_VISIBLE_DEVICES=0,1", "srun on node1,node2; warning slurm-mask-reset"),
                 ("SLURM_HET_SIZE=2", "srun on node1,node2; note slurm-allocation-unused"),
                 ("SLURM_NTASKS=64", "srun on node1,node2; note slurm-stale-variables"),
-                ("SLURM_JOB_NODELIST=node[", "alone; error slurm-unreadable"),
+                ("SLURM_JOB_NODELIST=node[", "single node; error slurm-unreadable"),
             ],
         );
     }
@@ -154,26 +155,26 @@ mod tests {
             ("", "cat /dev/fd/3 3<file", false),
             ("SLURM_JOB_NODELIST=node1", "/dev/fd/63", false),
         ] {
-            let mut job = Job::new(BATCH, words);
+            let mut job = SampleLaunch::new(BATCH, words);
             job.request.arguments = vec![argument.into()];
-            assert_eq!(!job.part().findings.is_empty(), is_refused, "{argument}");
+            assert_eq!(!job.assign().findings.is_empty(), is_refused, "{argument}");
         }
     }
 
     #[test]
     fn asking_for_less_is_honoured() {
-        assert_parts(
+        assert_assignments(
             BATCH,
             &[
-                ("nodes=1", "alone; note slurm-allocation-unused"),
-                ("nodes=1 fit", "alone; note slurm-allocation-unused"),
-                ("standalone", "alone; note slurm-allocation-unused"),
-                ("c10d host=localhost port=0", "alone; note slurm-allocation-unused"),
-                ("total=1", "alone, Total(1); note slurm-allocation-unused"),
-                ("config.nodes=1", "alone; note slurm-allocation-unused"),
-                ("default.nodes=1", "alone; warning slurm-allocation-unused"),
-                ("default.unranked", "alone; warning slurm-allocation-unused"),
-                ("default.nodes=1 standalone", "alone; note slurm-allocation-unused"),
+                ("nodes=1", "single node; note slurm-allocation-unused"),
+                ("nodes=1 fit", "single node; note slurm-allocation-unused"),
+                ("standalone", "single node; note slurm-allocation-unused"),
+                ("c10d host=localhost port=0", "single node; note slurm-allocation-unused"),
+                ("total=1", "single node, Total(1); note slurm-allocation-unused"),
+                ("config.nodes=1", "single node; note slurm-allocation-unused"),
+                ("default.nodes=1", "single node; warning slurm-allocation-unused"),
+                ("default.unranked", "single node; warning slurm-allocation-unused"),
+                ("default.nodes=1 standalone", "single node; note slurm-allocation-unused"),
                 ("SLURM_JOB_NODELIST=node[1-4] nodes=2", "srun on node1,node2; note slurm-allocation-unused"),
             ],
         );
@@ -181,13 +182,16 @@ mod tests {
 
     #[test]
     fn asking_for_more_is_refused_or_fitted() {
-        assert_parts(
+        assert_assignments(
             BATCH,
             &[
                 ("nodes=3", "srun on node1,node2; error slurm-too-few-nodes"),
                 ("nodes=3 host=a allow=slurm-too-few-nodes", "0 of 3 at a:29500; error slurm-too-few-nodes"),
                 ("nodes=3 fit", "srun on node1,node2; note slurm-fitted"),
-                ("SLURM_JOB_NODELIST=node1 config.nodes=2 config.total=16 fit", "alone; note slurm-fitted"),
+                (
+                    "SLURM_JOB_NODELIST=node1 config.nodes=2 config.total=16 fit",
+                    "single node; note slurm-fitted",
+                ),
                 ("default.nodes=1 default.total=4 fit", "srun on node1,node2; note slurm-fitted"),
             ],
         );
@@ -195,11 +199,11 @@ mod tests {
 
     #[test]
     fn a_peers_name_or_no_srun_stays_on_this_node() {
-        assert_parts(
+        assert_assignments(
             BATCH,
             &[
-                ("no-srun", "alone; note slurm-allocation-unused"),
-                ("torchrun", "alone; note slurm-allocation-unused"),
+                ("no-srun", "single node; note slurm-allocation-unused"),
+                ("torchrun", "single node; note slurm-allocation-unused"),
                 ("torchrun nodes=2 host=node1", "0 of 2 at node1:29500; warning slurm-no-srun"),
             ],
         );
@@ -207,13 +211,13 @@ mod tests {
 
     #[test]
     fn a_login_host_calls_srun_even_for_one_node() {
-        assert_parts(
+        assert_assignments(
             LOGIN,
             &[
                 ("", "srun on node1,node2"),
                 ("SLURM_JOB_NODELIST=node2", "srun on node2"),
                 ("SLURM_JOB_NODELIST=node[2-3] nodes=1", "srun on node2; note slurm-allocation-unused"),
-                ("SLURM_JOB_NODELIST=node1", "alone"),
+                ("SLURM_JOB_NODELIST=node1", "single node"),
             ],
         );
     }

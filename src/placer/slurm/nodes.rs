@@ -1,8 +1,9 @@
 //! The nodes that were asked for against the nodes that SLURM gave.
 
-use super::{Assignment, flags};
 use crate::model::finding::{Finding, codes};
 use crate::model::source::Source;
+use crate::placer::assignment::Assignment;
+use crate::placer::flags;
 use crate::request::{Request, Workers};
 use crate::text::count;
 
@@ -97,7 +98,7 @@ pub fn srun_a_node(nodes: usize) -> String {
 
 /// The part that the options describe, if the job may reach beyond SLURM's nodes on purpose.
 pub fn beyond(request: &Request) -> Option<Assignment> {
-    request.preflight.policy.allow.contains(TOO_FEW.name).then(|| flags::part(request))
+    request.preflight.policy.allow.contains(TOO_FEW.name).then(|| flags::assign(request))
 }
 
 impl Assignment {

@@ -1,7 +1,8 @@
 //! What SLURM 22.05 sets in a job of two nodes with four GPUs each, as the first process sees it.
 
-use super::lineage::Lineage;
-use super::{Slurm, variables};
+use super::ancestry::Ancestry;
+use super::place::SlurmJob;
+use super::variables;
 use crate::model::environment::Environment;
 
 pub const LOGIN: &str =
@@ -32,6 +33,6 @@ pub fn environment(shape: &str, changes: &str) -> Environment {
 }
 
 /// The facts as a container would see them, with no process tree to go by.
-pub fn facts(environment: &Environment) -> Option<Slurm> {
-    variables::read(environment, &Lineage::default())
+pub fn facts(environment: &Environment) -> Option<SlurmJob> {
+    variables::read(environment, &Ancestry::default())
 }

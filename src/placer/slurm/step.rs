@@ -2,12 +2,13 @@
 
 use std::iter;
 
+use super::job::{SlurmJob, SlurmStep, same_host};
 use super::nodes::{self, Asked};
-use super::share::{self, Crew};
-use super::{Assignment, PlacerProperties, RendezvousPlan, Role, flags};
-use crate::facts::slurm::{Slurm, Step, same_host};
+use super::share::{self, Tasks};
 use crate::model::finding::{Finding, codes};
 use crate::model::source::{Source, Sourced};
+use crate::placer::assignment::{Assignment, PlacerProperties, RendezvousPlan, Role};
+use crate::placer::flags;
 use crate::request::{Backend, NodeRange, Request, Workers};
 use crate::text::count;
 
@@ -28,13 +29,13 @@ const FIRST_PORT: u16 = 20011;
 const PORTS: u16 = 9371;
 const SPARE_PORTS: usize = 3;
 
-pub fn part(request: &Request, slurm: &Slurm, step: &Step) -> Assignment {
+pub fn assign(request: &Request, slurm: &SlurmJob, step: &SlurmStep) -> Assignment {
     let given = u32::try_from(step.hosts.len()).unwrap_or(u32::MAX);
     let tasks: u32 = step.tasks.iter().sum();
     let name = format!("SLURM step {}.{}", slurm.job_id, step.id);
     let least = request.shape.nodes.as_ref().map_or(1, |nodes| nodes.value.min);
-    let on = |nodes| joined(Assignment::alone(request), request, slurm, step, nodes);
-    let fitted = || joined(Assignment::alone(request).fitted(), request, slurm, step, given);
+    let on = |nodes| joined(Assignment::single_node(request), request, slurm, step, nodes);
+    let fitted = || joined(Assignment::single_node(request).fitted(), request, slurm, step, given);
 
     // On one node a config's `num_machines: 1` only agrees with SLURM.
     let single = nodes::single(request).filter(|by| !matches!(by, Source::File { .. }));
@@ -46,7 +47,7 @@ pub fn part(request: &Request, slurm: &Slurm, step: &Step) -> Assignment {
         // `--nnodes $SLURM_NTASKS` counts launchers.
         Asked::More(_) | Asked::Fitted(_) if least == tasks => on(given),
         // One `srun` for each node, with the options that bring them together.
-        Asked::More(_) if tasks == 1 && least as usize <= slurm.hosts.len() => flags::part(request),
+        Asked::More(_) if tasks == 1 && least as usize <= slurm.hosts.len() => flags::assign(request),
         Asked::More(error) => nodes::beyond(request).unwrap_or_else(fitted).with(error),
         Asked::Fitted(note) => fitted().with((!step.dispatched).then_some(note)),
         Asked::Fewer { nodes: 1, by } => separate(request, slurm, step, &by),
@@ -54,7 +55,7 @@ pub fn part(request: &Request, slurm: &Slurm, step: &Step) -> Assignment {
         Asked::Fewer { nodes, .. }
             if named_node(request, step).is_some_and(|node| node >= nodes as usize) =>
         {
-            flags::part(request)
+            flags::assign(request)
         }
         Asked::Fewer { nodes, by } => {
             let message =
@@ -65,30 +66,36 @@ pub fn part(request: &Request, slurm: &Slurm, step: &Step) -> Assignment {
 }
 
 /// Every task runs a job of its own, as it would under the peers.
-fn separate(request: &Request, slurm: &Slurm, step: &Step, by: &Source) -> Assignment {
+fn separate(request: &Request, slurm: &SlurmJob, step: &SlurmStep, by: &Source) -> Assignment {
     let tasks: u32 = step.tasks.iter().sum();
     if tasks == 1 {
-        return Assignment::alone(request);
+        return Assignment::single_node(request);
     }
     if let Some(error) = share::crowded_jobs(request, slurm, step, by) {
-        return Assignment::alone(request).with(error);
+        return Assignment::single_node(request).with(error);
     }
     let message = format!("the {tasks} tasks of `srun` run separate jobs, because of {by}");
-    Assignment::alone(request).with(nodes::unused(request, by, message))
+    Assignment::single_node(request).with(nodes::unused(request, by, message))
 }
 
 /// The tasks on the first `nodes` nodes form one job.
-fn joined(part: Assignment, request: &Request, slurm: &Slurm, step: &Step, nodes: u32) -> Assignment {
+fn joined(
+    assignment: Assignment,
+    request: &Request,
+    slurm: &SlurmJob,
+    step: &SlurmStep,
+    nodes: u32,
+) -> Assignment {
     let hosts = iter::zip(&step.hosts, &step.tasks).take(nodes as usize);
     let mut hosts: Vec<_> =
         hosts.flat_map(|(host, &tasks)| iter::repeat_n(host.clone(), tasks as usize)).collect();
-    let total = part.workers.clone().and_then(|workers| match workers.value {
+    let total = assignment.workers.clone().and_then(|workers| match workers.value {
         Workers::Total(total) if (total as usize) < hosts.len() && !request.shape.fit => {
             Some(workers.source.gave(total))
         }
         _ => None,
     });
-    let part = part.with(total.as_ref().map(|total| {
+    let assignment = assignment.with(total.as_ref().map(|total| {
         let message = format!(
             "{} asks for {}, so the other tasks stay idle",
             total.source,
@@ -103,19 +110,19 @@ fn joined(part: Assignment, request: &Request, slurm: &Slurm, step: &Step, nodes
     let is_whole_step = launchers == step.tasks.iter().sum::<u32>();
     let place = if is_whole_step { step.task } else { first_here + step.local_task };
     if place >= launchers {
-        return Assignment { role: Role::Idle, ..part };
+        return Assignment { role: Role::Idle, ..assignment };
     }
-    let crew = Crew { launchers, place, here: step.tasks_here().min(launchers - first_here) };
-    let part = share::divide(part, request, slurm, step, crew);
+    let job_tasks = Tasks { launchers, place, here: step.tasks_here().min(launchers - first_here) };
+    let assignment = share::divide(assignment, request, slurm, step, job_tasks);
     if launchers == 1 {
-        return part;
+        return assignment;
     }
     let nodes = u32::try_from(hosts.chunk_by(PartialEq::eq).count()).unwrap_or(nodes);
-    let (host, address_replaced) = meeting_host(request, step);
+    let (host, address_replaced) = rendezvous_host(request, step);
     let given_port = request.rendezvous.port.clone().filter(|port| port.value != 0);
     let [port, spare_ports @ ..] = ports(slurm, step);
-    let options = flags::meeting(request, NodeRange { min: launchers, max: launchers });
-    let meeting = RendezvousPlan {
+    let options = flags::rendezvous_plan(request, NodeRange { min: launchers, max: launchers });
+    let plan = RendezvousPlan {
         host,
         store_takes_port: options.store_takes_port && given_port.is_some(),
         spare_ports: if given_port.is_some() { Vec::new() } else { spare_ports.to_vec() },
@@ -128,25 +135,25 @@ fn joined(part: Assignment, request: &Request, slurm: &Slurm, step: &Step, nodes
         is_coordinator: Some(place == 0),
         ..options
     };
-    let part = Assignment { role: Role::MultiNode(Box::new(meeting)), nodes, ..part };
-    part.with(address_replaced).with(rank_replaced(request, step))
+    let assignment = Assignment { role: Role::MultiNode(Box::new(plan)), nodes, ..assignment };
+    assignment.with(address_replaced).with(rank_replaced(request, step))
 }
 
 /// The same on every node, and different for the jobs and steps that are likely to share one.
-fn ports(slurm: &Slurm, step: &Step) -> [u16; 1 + SPARE_PORTS] {
+fn ports(slurm: &SlurmJob, step: &SlurmStep) -> [u16; 1 + SPARE_PORTS] {
     let job: u64 = slurm.job_id.parse().unwrap_or_default();
     let seed = job * 61 + u64::from(step.id) + u64::from(slurm.restarts) * 1009;
     std::array::from_fn(|attempt| FIRST_PORT + ((seed + attempt as u64 * 2357) % u64::from(PORTS)) as u16)
 }
 
 /// Which of the step's nodes the given address names.
-fn named_node(request: &Request, step: &Step) -> Option<usize> {
+fn named_node(request: &Request, step: &SlurmStep) -> Option<usize> {
     let given = request.rendezvous.host.as_ref()?;
     step.hosts.iter().position(|host| same_host(host, &given.value))
 }
 
 /// An address that was given is kept where it can work, since it may choose the faster network.
-fn meeting_host(request: &Request, step: &Step) -> (Sourced<String>, Option<Finding>) {
+fn rendezvous_host(request: &Request, step: &SlurmStep) -> (Sourced<String>, Option<Finding>) {
     let is_one_node = step.hosts.len() == 1;
     let first = if is_one_node { "127.0.0.1" } else { step.first_address.as_ref().unwrap_or(&step.hosts[0]) };
     let ours = Source::Slurm.gave(first.to_owned());
@@ -167,7 +174,7 @@ fn meeting_host(request: &Request, step: &Step) -> (Sourced<String>, Option<Find
     )
 }
 
-fn rank_replaced(request: &Request, step: &Step) -> Option<Finding> {
+fn rank_replaced(request: &Request, step: &SlurmStep) -> Option<Finding> {
     // c10d ignores the rank, and a config that all nodes share cannot hold it.
     let is_claim = |rank: &&Sourced<u32>| {
         request.rendezvous.backend == Backend::Static && !matches!(rank.source, Source::File { .. })
@@ -188,8 +195,8 @@ fn rank_replaced(request: &Request, step: &Step) -> Option<Finding> {
 mod tests {
     use std::collections::BTreeSet;
 
-    use super::super::cases::{Job, assert_parts};
-    use crate::facts::slurm::samples::{TASK_PER_GPU, TASK_PER_NODE};
+    use crate::placer::cases::{SampleLaunch, assert_assignments};
+    use crate::placer::slurm::job::samples::{TASK_PER_GPU, TASK_PER_NODE};
 
     fn second_node() -> String {
         format!("{TASK_PER_NODE} SLURM_NODEID=1 SLURM_PROCID=1 SLURMD_NODENAME=node2")
@@ -197,7 +204,7 @@ mod tests {
 
     #[test]
     fn slurm_supplies_rank_and_address() {
-        assert_parts(
+        assert_assignments(
             &second_node(),
             &[
                 ("", "1 of 2 at node1"),
@@ -214,7 +221,7 @@ mod tests {
 
     #[test]
     fn boilerplate_that_went_wrong_is_replaced() {
-        assert_parts(
+        assert_assignments(
             &second_node(),
             &[
                 ("nodes=2 rank=0 host=node1", "1 of 2 at node1; warning slurm-rank-replaced"),
@@ -226,12 +233,12 @@ mod tests {
 
     #[test]
     fn one_node_under_srun_means_separate_jobs() {
-        assert_parts(
+        assert_assignments(
             &second_node(),
             &[
-                ("standalone", "alone; note slurm-allocation-unused"),
-                ("nodes=1", "alone; note slurm-allocation-unused"),
-                ("default.nodes=1", "alone; warning slurm-allocation-unused"),
+                ("standalone", "single node; note slurm-allocation-unused"),
+                ("nodes=1", "single node; note slurm-allocation-unused"),
+                ("default.nodes=1", "single node; warning slurm-allocation-unused"),
                 ("default.nodes=1 default.total=4 fit", "1 of 2 at node1; note slurm-fitted"),
             ],
         );
@@ -242,13 +249,13 @@ mod tests {
         let one_task =
             "SLURM_NNODES=1 SLURM_STEP_NUM_NODES=1 SLURM_STEP_NODELIST=node2 SLURM_TASKS_PER_NODE=1
             SLURM_STEP_TASKS_PER_NODE=1";
-        assert_parts(
+        assert_assignments(
             &format!("{TASK_PER_NODE} {one_task}"),
             &[
-                ("", "alone"),
-                ("standalone", "alone"),
+                ("", "single node"),
+                ("standalone", "single node"),
                 ("nodes=2 rank=1 host=node1", "1 of 2 at node1:29500"),
-                ("nodes=3 rank=1 host=node1", "alone; error slurm-too-few-nodes"),
+                ("nodes=3 rank=1 host=node1", "single node; error slurm-too-few-nodes"),
             ],
         );
     }
@@ -257,22 +264,24 @@ mod tests {
     fn nodes_that_were_not_asked_for_stay_idle() {
         let four = "SLURM_JOB_NODELIST=node[1-4] SLURM_STEP_NODELIST=node[1-4] SLURM_NNODES=4
             SLURM_STEP_NUM_NODES=4 SLURM_TASKS_PER_NODE=1(x4) SLURM_STEP_TASKS_PER_NODE=1(x4)";
-        assert_parts(
+        assert_assignments(
             &format!("{TASK_PER_NODE} {four}"),
             &[
                 ("nodes=2", "0 of 2 at node1; note slurm-allocation-unused"),
-                ("nodes=2 SLURM_NODEID=2 SLURM_PROCID=2", "spare; note slurm-allocation-unused"),
+                ("nodes=2 SLURM_NODEID=2 SLURM_PROCID=2", "idle; note slurm-allocation-unused"),
                 ("nodes=2 SLURM_NODEID=3 SLURM_PROCID=3 rank=1 host=node3", "1 of 2 at node3:29500"),
-                ("total=3 SLURM_NODEID=3 SLURM_PROCID=3", "spare, Total(3); note slurm-allocation-unused"),
+                ("total=3 SLURM_NODEID=3 SLURM_PROCID=3", "idle, Total(3); note slurm-allocation-unused"),
             ],
         );
     }
 
     #[test]
     fn the_rank_is_the_tasks_number_whatever_the_distribution() {
-        let block = Job::new(TASK_PER_GPU, "SLURM_NODEID=1 SLURM_LOCALID=1 SLURM_PROCID=5").meeting();
+        let block =
+            SampleLaunch::new(TASK_PER_GPU, "SLURM_NODEID=1 SLURM_LOCALID=1 SLURM_PROCID=5").rendezvous();
         assert_eq!((block.rank.unwrap().value, block.expected_hosts[5].as_str()), (5, "node2"));
-        let cyclic = Job::new(TASK_PER_GPU, "SLURM_NODEID=1 SLURM_LOCALID=1 SLURM_PROCID=3").meeting();
+        let cyclic =
+            SampleLaunch::new(TASK_PER_GPU, "SLURM_NODEID=1 SLURM_LOCALID=1 SLURM_PROCID=3").rendezvous();
         assert_eq!((cyclic.rank.unwrap().value, cyclic.expected_hosts.len()), (3, 0));
     }
 
@@ -282,9 +291,9 @@ mod tests {
         for number in 0..16 * 8 * 3 {
             let (job, step, restarts) = (67_000_000 + number % 16, number / 16 % 8, number / 128);
             let words = format!("SLURM_JOB_ID={job} SLURM_STEP_ID={step} SLURM_RESTART_COUNT={restarts}");
-            let meeting = Job::new(TASK_PER_NODE, &words).meeting();
-            assert!(meeting.spare_ports.iter().all(|port| (1024..29400).contains(port)));
-            assert!(ports.insert(meeting.port.value) && keys.insert(meeting.job_key), "{words}");
+            let plan = SampleLaunch::new(TASK_PER_NODE, &words).rendezvous();
+            assert!(plan.spare_ports.iter().all(|port| (1024..29400).contains(port)));
+            assert!(ports.insert(plan.port.value) && keys.insert(plan.job_key), "{words}");
         }
     }
 }

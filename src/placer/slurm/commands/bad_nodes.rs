@@ -4,10 +4,11 @@ use std::collections::BTreeSet;
 use std::thread;
 use std::time::Duration;
 
-use super::control::{self, Record};
-use crate::facts::slurm::Slurm;
+use super::control::{self, ControlRecord};
 use crate::model::environment::Environment;
 use crate::model::finding::{Finding, codes};
+use crate::placer::interface::Requeue;
+use crate::placer::slurm::job::SlurmJob;
 use crate::request::Request;
 use crate::text::{count, join};
 
@@ -21,20 +22,9 @@ codes! {
 /// A requeue ends `srun` too, and with it the output that is still on its way to the job's log.
 const OUTPUT_DELAY: Duration = Duration::from_millis(300);
 
-/// A requeue that is due.
-#[derive(Debug, PartialEq, Eq)]
-#[must_use]
-pub struct Requeue {
-    job_id: String,
-    exclude: String,
-}
-
-/// What to say once pre-flight has blamed `bad_hosts`, and what to do after everything has been said.
-///
-/// Only one launcher of a job may act on it.
 pub fn after_node_fault(
     request: &Request,
-    slurm: &Slurm,
+    slurm: &SlurmJob,
     bad_hosts: &[String],
 ) -> (Finding, Option<Requeue>) {
     advise(request, slurm, bad_hosts, control::job(&slurm.job_id, &request.environment))
@@ -42,9 +32,9 @@ pub fn after_node_fault(
 
 fn advise(
     request: &Request,
-    slurm: &Slurm,
+    slurm: &SlurmJob,
     bad_hosts: &[String],
-    job: Result<Record, String>,
+    job: Result<ControlRecord, String>,
 ) -> (Finding, Option<Requeue>) {
     // Hosts come from other launchers, so only SLURM's own names go into a command.
     let bad: BTreeSet<_> = bad_hosts.iter().filter_map(|host| slurm.name_of(host)).collect();
@@ -83,30 +73,31 @@ fn advise(
     (BAD_NODE.note(format!("{blame}; the job is not requeued: {obstacle}"), hint), None)
 }
 
-impl Requeue {
-    /// SLURM ends the job, and us with it, right after this.
-    pub fn carry_out(self, environment: &Environment) -> Result<(), Finding> {
-        let Self { job_id, exclude } = self;
-        thread::sleep(OUTPUT_DELAY);
-        // Only a waiting job can be changed. One process does both, to be done before SLURM's kill arrives.
-        let commands = format!("requeue {job_id}\nupdate JobId={job_id} ExcNodeList={exclude}\n");
-        control::run("scontrol", &[], &commands, environment).map(drop).map_err(|reason| {
-            let message = format!("job {job_id} was not requeued without its bad nodes: {reason}");
-            BAD_NODE.warning(message, format!("submit again with `--exclude={exclude}`"))
-        })
-    }
+pub fn requeue(Requeue { job_id, exclude }: Requeue, environment: &Environment) -> Result<(), Finding> {
+    thread::sleep(OUTPUT_DELAY);
+    // Only a waiting job can be changed. One process does both, to be done before SLURM's kill arrives.
+    let commands = format!("requeue {job_id}\nupdate JobId={job_id} ExcNodeList={exclude}\n");
+    control::run("scontrol", &[], &commands, environment).map(drop).map_err(|reason| {
+        let message = format!("job {job_id} was not requeued without its bad nodes: {reason}");
+        BAD_NODE.warning(message, format!("submit again with `--exclude={exclude}`"))
+    })
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::facts::slurm::samples::{self, BATCH};
+    use crate::placer::slurm::job::samples::{self, BATCH};
 
     fn advice(limit: u32, restarts: u32, bad: &str, job: Result<&str, &str>) -> (Finding, Option<Requeue>) {
-        let slurm = Slurm { restarts, ..samples::facts(&samples::environment(BATCH, "")).unwrap() };
+        let slurm = SlurmJob { restarts, ..samples::facts(&samples::environment(BATCH, "")).unwrap() };
         let mut request = Request::default();
         request.rendezvous.requeue_bad_nodes = limit;
-        advise(&request, &slurm, &[bad.into()], job.map(|job| Record(job.into())).map_err(String::from))
+        advise(
+            &request,
+            &slurm,
+            &[bad.into()],
+            job.map(|job| ControlRecord(job.into())).map_err(String::from),
+        )
     }
 
     #[test]

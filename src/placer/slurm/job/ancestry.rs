@@ -9,7 +9,7 @@ const DEPTH_LIMIT: usize = 256;
 
 /// What our own process says about the way it was started.
 #[derive(Clone, Debug, Default)]
-pub struct Lineage {
+pub struct Ancestry {
     pub pid: u32,
     pub has_terminal: bool,
     /// Absent on a login host, and where a pid namespace or `hidepid` hides our ancestors.
@@ -24,14 +24,14 @@ pub struct StepName {
     pub step: String,
 }
 
-pub fn look() -> Lineage {
+pub fn read() -> Ancestry {
     let pid = std::process::id();
     let ancestors =
         std::iter::successors(Some(pid.cast_signed()), |&pid| Stat::of(pid).map(|stat| stat.parent));
     let step = ancestors
         .take(DEPTH_LIMIT)
         .find_map(|pid| step_name(&String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/cmdline")).ok()?)));
-    Lineage { pid, has_terminal: Stat::of(pid.cast_signed()).is_some_and(|stat| stat.has_terminal), step }
+    Ancestry { pid, has_terminal: Stat::of(pid.cast_signed()).is_some_and(|stat| stat.has_terminal), step }
 }
 
 fn step_name(title: &str) -> Option<StepName> {

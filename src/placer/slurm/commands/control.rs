@@ -3,8 +3,8 @@
 use std::io::{self, Write};
 use std::process::{Command, Stdio};
 
-use crate::facts::slurm::lists;
 use crate::model::environment::Environment;
+use crate::placer::slurm::job::lists;
 use crate::text::printable;
 
 /// SLURM's commands take variables with these prefixes as options.
@@ -68,21 +68,21 @@ pub fn run(name: &str, arguments: &[&str], input: &str, environment: &Environmen
 
 /// One job, step or node, as a line of `Key=value` words.
 #[derive(Debug, Default)]
-pub struct Record(pub String);
+pub struct ControlRecord(pub String);
 
 /// `scontrol show KIND NAME`
-pub fn show(kind: &str, name: &str, environment: &Environment) -> Result<Vec<Record>, String> {
+pub fn show(kind: &str, name: &str, environment: &Environment) -> Result<Vec<ControlRecord>, String> {
     let text = run("scontrol", &["--oneliner", "--details", "show", kind, name], "", environment)?;
-    Ok(text.lines().map(|line| Record(line.to_owned())).collect())
+    Ok(text.lines().map(|line| ControlRecord(line.to_owned())).collect())
 }
 
 /// The job itself. The id of an array's last task also names all the others.
-pub fn job(id: &str, environment: &Environment) -> Result<Record, String> {
+pub fn job(id: &str, environment: &Environment) -> Result<ControlRecord, String> {
     let found = show("job", id, environment)?.into_iter().find(|job| job.get("JobId") == Some(id));
     found.ok_or_else(|| format!("`scontrol` does not know job {id}"))
 }
 
-impl Record {
+impl ControlRecord {
     fn fields(&self) -> impl Iterator<Item = (&str, &str)> {
         self.0.split_whitespace().filter_map(|word| word.split_once('='))
     }
@@ -130,7 +130,7 @@ mod tests {
 
     #[test]
     fn a_job_lists_its_gpus_node_by_node() {
-        let job = Record(
+        let job = ControlRecord(
             "JobId=2 ExcNodeList=(null) NumNodes=4 JOB_GRES=gpu:11   Nodes=n[1-2] CPU_IDs=0 GRES=gpu:4(IDX:0-3) \
              Nodes=n3 Mem=0 GRES=gpu:a100:2(IDX:0,2),gpu:v100:1(IDX:3),nic:1 Nodes=n4 GRES= MinCPUsNode=1"
                 .into(),

@@ -1,10 +1,10 @@
 //! How the tasks of a step divide a node's GPUs and the workers that were asked for.
 
+use super::job::{SlurmJob, SlurmStep};
 use super::nodes::{FITTED, UNUSED, srun_a_node};
-use super::{Assignment, GpuShare, Grant};
-use crate::facts::slurm::{Slurm, Step};
 use crate::model::finding::{Finding, codes};
 use crate::model::source::{Source, Sourced};
+use crate::placer::assignment::{Assignment, GpuShare, Grant};
 use crate::request::{Request, Workers};
 use crate::text::count;
 
@@ -25,13 +25,13 @@ codes! {
     GPUS_BOUND = "slurm-gpus-bound", Shape, Job;
 }
 
-fn one_task_a_node(step: &Step) -> String {
+fn one_task_a_node(step: &SlurmStep) -> String {
     format!("use {}", srun_a_node(step.hosts.len()))
 }
 
 /// The tasks that form the job.
 #[derive(Clone, Copy)]
-pub struct Crew {
+pub struct Tasks {
     pub launchers: u32,
     /// Our number among them.
     pub place: u32,
@@ -40,23 +40,31 @@ pub struct Crew {
 }
 
 /// Gives `part` its gpu_share and its own number of workers.
-pub fn divide(part: Assignment, request: &Request, slurm: &Slurm, step: &Step, crew: Crew) -> Assignment {
-    if crew.launchers == 1 {
-        return part;
+pub fn divide(
+    assignment: Assignment,
+    request: &Request,
+    slurm: &SlurmJob,
+    step: &SlurmStep,
+    job_tasks: Tasks,
+) -> Assignment {
+    if job_tasks.launchers == 1 {
+        return assignment;
     }
     let grant = Grant::of(request, slurm);
-    let gpu_share = gpu_share(grant.as_ref(), step, crew.here);
-    let mut part = Assignment { gpu_share, ..part };
-    if let Some(asked) = part.workers.take() {
-        let (workers, finding) = own_workers(asked, request, slurm, step, crew, grant.as_ref());
-        part = Assignment { workers, ..part }.with(finding);
+    let gpu_share = gpu_share(grant.as_ref(), step, job_tasks.here);
+    let mut assignment = Assignment { gpu_share, ..assignment };
+    if let Some(asked) = assignment.workers.take() {
+        let (workers, finding) = own_workers(asked, request, slurm, step, job_tasks, grant.as_ref());
+        assignment = Assignment { workers, ..assignment }.with(finding);
     }
-    let Some(grant) = grant else { return part };
-    let follows_gpus =
-        part.workers.as_ref().is_none_or(|workers| matches!(workers.value, Workers::PerGpu | Workers::Auto));
+    let Some(grant) = grant else { return assignment };
+    let follows_gpus = assignment
+        .workers
+        .as_ref()
+        .is_none_or(|workers| matches!(workers.value, Workers::PerGpu | Workers::Auto));
     let tasks_and_gpus = format!("{} tasks of `srun` share {}", gpu_share.of, count(grant.visible, "GPU"));
     let uneven = if gpu_share.of > grant.visible {
-        let is_lopsided = step.tasks.iter().any(|tasks| *tasks < crew.here);
+        let is_lopsided = step.tasks.iter().any(|tasks| *tasks < job_tasks.here);
         let cause = if is_lopsided { ", as SLURM spread the tasks unevenly over the nodes" } else { "" };
         let hint = format!(
             "{}, or allocate with `--ntasks-per-node={}` and no `--ntasks`",
@@ -69,7 +77,7 @@ pub fn divide(part: Assignment, request: &Request, slurm: &Slurm, step: &Step, c
     } else {
         None
     };
-    let bound = (crew.here > 1 && grant.is_bound).then(|| {
+    let bound = (job_tasks.here > 1 && grant.is_bound).then(|| {
         let message = format!(
             "each task sees only {} of its node's {} GPUs, so NCCL may lose NVLink and every task looks like \
              its node's main process",
@@ -79,11 +87,11 @@ pub fn divide(part: Assignment, request: &Request, slurm: &Slurm, step: &Step, c
             .warning(message, "use `--gpus-per-node` in place of `--gpus-per-task` or `--gpu-bind`")
             .about(&Source::Slurm)
     });
-    part.with(uneven).with(bound)
+    assignment.with(uneven).with(bound)
 }
 
 /// Refuses separate jobs that would each fill the same GPUs.
-pub fn crowded_jobs(request: &Request, slurm: &Slurm, step: &Step, by: &Source) -> Option<Finding> {
+pub fn crowded_jobs(request: &Request, slurm: &SlurmJob, step: &SlurmStep, by: &Source) -> Option<Finding> {
     let grant = Grant::of(request, slurm).filter(|_| request.shape.unranked.is_none())?;
     let each = match request.shape.workers.as_ref().map(|workers| workers.value) {
         Some(Workers::PerNode(each) | Workers::Total(each)) => each,
@@ -101,7 +109,7 @@ pub fn crowded_jobs(request: &Request, slurm: &Slurm, step: &Step, by: &Source) 
     })
 }
 
-fn gpu_share(grant: Option<&Grant>, step: &Step, here: u32) -> GpuShare {
+fn gpu_share(grant: Option<&Grant>, step: &SlurmStep, here: u32) -> GpuShare {
     let Some(grant) = grant.filter(|grant| grant.is_bound) else {
         return GpuShare { index: step.local_task, of: here };
     };
@@ -121,9 +129,9 @@ fn gpu_share(grant: Option<&Grant>, step: &Step, here: u32) -> GpuShare {
 fn own_workers(
     asked: Sourced<Workers>,
     request: &Request,
-    slurm: &Slurm,
-    step: &Step,
-    crew: Crew,
+    slurm: &SlurmJob,
+    step: &SlurmStep,
+    job_tasks: Tasks,
     grant: Option<&Grant>,
 ) -> (Option<Sourced<Workers>>, Option<Finding>) {
     let source = &asked.source;
@@ -138,10 +146,10 @@ fn own_workers(
         (own(each).filter(|_| is_let_through), Some(finding.about(source)))
     };
     let on_node = grant.map(|grant| grant.on_node);
-    let outgrown = |each: u32| on_node.filter(|gpus| each.saturating_mul(crew.here) > *gpus);
+    let outgrown = |each: u32| on_node.filter(|gpus| each.saturating_mul(job_tasks.here) > *gpus);
     match asked.value {
         Workers::Total(total) => {
-            let each = total / crew.launchers + u32::from(crew.place < total % crew.launchers);
+            let each = total / job_tasks.launchers + u32::from(job_tasks.place < total % job_tasks.launchers);
             match (slurm.gpus_in_all.filter(|_| grant.is_some()), outgrown(each)) {
                 (Some(gpus), _) if total == gpus => (None, None),
                 (Some(gpus), _) if total > gpus => too_many(
@@ -152,7 +160,7 @@ fn own_workers(
                     each,
                     format!(
                         "{source} asks for {total} workers, {} of them on a node where SLURM allocated {}",
-                        each.saturating_mul(crew.here),
+                        each.saturating_mul(job_tasks.here),
                         count(gpus, "GPU")
                     ),
                 ),
@@ -167,22 +175,22 @@ fn own_workers(
                     count(gpus, "GPU")
                 ),
             ),
-            Some(_) if each % crew.here == 0 => {
+            Some(_) if each % job_tasks.here == 0 => {
                 let message = format!(
                     "`srun` started {} tasks on a node and {source} asks each for {each} workers: starting \
                      {each} on the node",
-                    crew.here
+                    job_tasks.here
                 );
                 (
-                    own(each / crew.here),
+                    own(each / job_tasks.here),
                     Some(DOUBLE_FAN_OUT.warning(message, one_task_a_node(step)).about(source)),
                 )
             }
-            Some(gpus) if crew.here <= gpus => too_many(
+            Some(gpus) if job_tasks.here <= gpus => too_many(
                 each,
                 format!(
                     "{source} asks each of {} tasks for {each} workers on a node where SLURM allocated {}",
-                    crew.here,
+                    job_tasks.here,
                     count(gpus, "GPU")
                 ),
             ),
@@ -194,8 +202,8 @@ fn own_workers(
 
 #[cfg(test)]
 mod tests {
-    use super::super::cases::assert_parts;
-    use crate::facts::slurm::samples::{TASK_PER_GPU, TASK_PER_NODE};
+    use crate::placer::cases::assert_assignments;
+    use crate::placer::slurm::job::samples::{TASK_PER_GPU, TASK_PER_NODE};
 
     fn third_task() -> String {
         format!("{TASK_PER_GPU} SLURM_PROCID=2 SLURM_LOCALID=2")
@@ -203,7 +211,7 @@ mod tests {
 
     #[test]
     fn tasks_that_see_the_same_gpus_take_one_each() {
-        assert_parts(
+        assert_assignments(
             &third_task(),
             &[
                 ("", "2 of 8 at node1, share 2/4"),
@@ -224,7 +232,7 @@ mod tests {
 
     #[test]
     fn tasks_that_are_bound_count_from_zero() {
-        assert_parts(
+        assert_assignments(
             &third_task(),
             &[
                 ("CUDA_VISIBLE_DEVICES=2", "2 of 8 at node1; warning slurm-gpus-bound"),
@@ -243,7 +251,7 @@ mod tests {
 
     #[test]
     fn srun_and_the_launcher_never_both_fan_out() {
-        assert_parts(
+        assert_assignments(
             &third_task(),
             &[
                 ("nodes=2 each=4", "2 of 8 at node1, share 2/4, PerNode(1); warning slurm-double-fan-out"),
@@ -253,16 +261,16 @@ mod tests {
                     "2 of 8 at node1, share 2/4, PerNode(3); error slurm-too-many-workers",
                 ),
                 ("each=3 fit", "2 of 8 at node1, share 2/4; note slurm-fitted"),
-                ("standalone each=4", "alone, PerNode(4); error slurm-too-many-workers"),
-                ("standalone each=1", "alone, PerNode(1); note slurm-allocation-unused"),
-                ("standalone CUDA_VISIBLE_DEVICES=2", "alone; note slurm-allocation-unused"),
+                ("standalone each=4", "single node, PerNode(4); error slurm-too-many-workers"),
+                ("standalone each=1", "single node, PerNode(1); note slurm-allocation-unused"),
+                ("standalone CUDA_VISIBLE_DEVICES=2", "single node; note slurm-allocation-unused"),
             ],
         );
     }
 
     #[test]
     fn a_total_is_spread_over_the_allocation() {
-        assert_parts(
+        assert_assignments(
             TASK_PER_NODE,
             &[
                 ("total=8", "0 of 2 at node1, PerNode(4)"),

@@ -5,5 +5,5 @@ mod control;
 mod relay;
 mod srun;
 
-pub use self::bad_nodes::after_node_fault;
+pub use self::bad_nodes::{after_node_fault, requeue};
 pub use self::relay::dispatch;

@@ -5,9 +5,9 @@ use std::iter;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use crate::facts::slurm::Slurm;
 use crate::model::finding::{Finding, codes};
-use crate::placer::Dispatch;
+use crate::placer::assignment::Dispatch;
+use crate::placer::slurm::job::SlurmJob;
 use crate::request::Request;
 
 codes! {
@@ -40,7 +40,7 @@ const RESTORED: [&str; 5] = [
 
 /// The two ways in which a step asks for GPUs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Gpus {
+pub enum GpuRequest {
     InAll(u32),
     PerNode(u32),
 }
@@ -48,7 +48,7 @@ pub enum Gpus {
 /// How to ask for the job's GPUs, given how many each of the step's nodes has.
 ///
 /// Unasked, a `--gpus-per-task` job gets one GPU a node, and an `--exclusive` one gets none.
-pub fn gpus(dispatch: &Dispatch, slurm: &Slurm, by_node: &[u32]) -> (Option<Gpus>, Option<Finding>) {
+pub fn gpus(dispatch: &Dispatch, slurm: &SlurmJob, by_node: &[u32]) -> (Option<GpuRequest>, Option<Finding>) {
     let (Some(&least), Some(&most)) = (by_node.iter().min(), by_node.iter().max()) else {
         // `scontrol` did not answer, so this node has to stand for the others.
         let is_whole_job = !dispatch.overlap && dispatch.hosts.len() == slurm.hosts.len();
@@ -56,8 +56,8 @@ pub fn gpus(dispatch: &Dispatch, slurm: &Slurm, by_node: &[u32]) -> (Option<Gpus
             slurm
                 .gpus_in_all
                 .filter(|_| is_whole_job)
-                .map(Gpus::InAll)
-                .or(slurm.gpus_on_node.map(Gpus::PerNode)),
+                .map(GpuRequest::InAll)
+                .or(slurm.gpus_on_node.map(GpuRequest::PerNode)),
             None,
         );
     };
@@ -65,7 +65,7 @@ pub fn gpus(dispatch: &Dispatch, slurm: &Slurm, by_node: &[u32]) -> (Option<Gpus
         return (None, None);
     }
     if !dispatch.overlap {
-        return (Some(Gpus::InAll(by_node.iter().copied().fold(0, u32::saturating_add))), None);
+        return (Some(GpuRequest::InAll(by_node.iter().copied().fold(0, u32::saturating_add))), None);
     }
     // A total together with `--overlap` silently gives the first node too few.
     let uneven = (least < most).then(|| {
@@ -73,13 +73,13 @@ pub fn gpus(dispatch: &Dispatch, slurm: &Slurm, by_node: &[u32]) -> (Option<Gpus
             format!("the nodes have {least} to {most} GPUs, but from this shell each can use only {least}");
         UNEVEN_OVERLAP.warning(message, "use `salloc` in place of `srun --pty`")
     });
-    (Some(Gpus::PerNode(least)), uneven)
+    (Some(GpuRequest::PerNode(least)), uneven)
 }
 
 pub fn arguments(
     dispatch: &Dispatch,
-    slurm: &Slurm,
-    gpus: Option<Gpus>,
+    slurm: &SlurmJob,
+    gpus: Option<GpuRequest>,
     launcher: &Path,
     request: &Request,
 ) -> Vec<OsString> {
@@ -89,14 +89,14 @@ pub fn arguments(
     words.extend((nodes < slurm.hosts.len()).then(|| format!("--nodelist={}", dispatch.hosts.join(","))));
     words.extend(dispatch.overlap.then(|| "--overlap".to_owned()));
     words.extend(gpus.map(|gpus| match gpus {
-        Gpus::InAll(total) => format!("--gpus={total}"),
-        Gpus::PerNode(each) => format!("--gres=gpu:{each}"),
+        GpuRequest::InAll(total) => format!("--gpus={total}"),
+        GpuRequest::PerNode(each) => format!("--gres=gpu:{each}"),
     }));
     words.extend(FIXED_OPTIONS.map(String::from));
     let restore = |name: &&str| Some(format!("{name}={}", request.environment.non_empty(name)?));
     let mut variables: Vec<_> = RESTORED.iter().filter_map(restore).collect();
     // Only this tells a launcher how many GPUs the other nodes have.
-    if let Some(Gpus::InAll(total)) = gpus {
+    if let Some(GpuRequest::InAll(total)) = gpus {
         variables.push(format!("SLURM_GPUS={total}"));
     }
     // `env` would take a path with `=` in it for one more variable.
@@ -121,10 +121,10 @@ fn without_lone_colons(command: Vec<OsString>) -> Vec<OsString> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::facts::slurm::samples::{self, BATCH};
+    use crate::placer::slurm::job::samples::{self, BATCH};
     use crate::text::shell_line;
 
-    fn job(changes: &str, overlap: bool) -> (Dispatch, Slurm, Request) {
+    fn job(changes: &str, overlap: bool) -> (Dispatch, SlurmJob, Request) {
         let environment = samples::environment(BATCH, changes);
         let dispatch = Dispatch { hosts: vec!["node1".into(), "node2".into()], overlap };
         let arguments = ["check", "--", "echo", "a b"].map(OsString::from).into();
@@ -138,12 +138,12 @@ mod tests {
     #[test]
     fn the_step_asks_for_every_gpu_of_the_job() {
         for (changes, overlap, by_node, option, warns) in [
-            ("", false, &[4, 2][..], Some(Gpus::InAll(6)), false),
+            ("", false, &[4, 2][..], Some(GpuRequest::InAll(6)), false),
             ("", false, &[0, 0], None, false),
-            ("", true, &[4, 4], Some(Gpus::PerNode(4)), false),
-            ("", true, &[4, 2], Some(Gpus::PerNode(2)), true),
-            ("", false, &[], Some(Gpus::PerNode(4)), false),
-            ("SLURM_GPUS=6", false, &[], Some(Gpus::InAll(6)), false),
+            ("", true, &[4, 4], Some(GpuRequest::PerNode(4)), false),
+            ("", true, &[4, 2], Some(GpuRequest::PerNode(2)), true),
+            ("", false, &[], Some(GpuRequest::PerNode(4)), false),
+            ("SLURM_GPUS=6", false, &[], Some(GpuRequest::InAll(6)), false),
         ] {
             let (dispatch, slurm, _) = job(changes, overlap);
             let (found, warning) = gpus(&dispatch, &slurm, by_node);

@@ -1,20 +1,10 @@
-//! Our place in a SLURM job.
-
-mod lineage;
-pub mod lists;
-#[cfg(test)]
-pub mod samples;
-mod variables;
-
-use std::net::ToSocketAddrs;
-
-use crate::model::environment::Environment;
+//! A SLURM job, and this process's place in it.
 
 /// Set for the step that we start ourselves: the job's id, a space, and its first node's address.
 pub const DISPATCH_VARIABLE: &str = "GPULAUNCH_SLURM_STEP";
 
 #[derive(Clone, Debug, Default)]
-pub struct Slurm {
+pub struct SlurmJob {
     pub job_id: String,
     /// How often the job has been requeued.
     pub restarts: u32,
@@ -47,11 +37,11 @@ pub enum Place {
     /// The shell of `srun --pty`: one copy, in a step that holds the job's resources.
     Terminal,
     /// One of the copies that `srun` started.
-    Task(Step),
+    Task(SlurmStep),
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Step {
+pub struct SlurmStep {
     pub id: u32,
     pub hosts: Vec<String>,
     /// How many tasks each host runs.
@@ -71,7 +61,7 @@ pub struct Step {
     pub first_address: Option<String>,
 }
 
-impl Slurm {
+impl SlurmJob {
     /// SLURM's name for one of the job's nodes, given that or its host name.
     pub fn name_of(&self, host: &str) -> Option<&str> {
         let exact = self.hosts.iter().find(|name| *name == host);
@@ -79,33 +69,14 @@ impl Slurm {
     }
 }
 
-impl Step {
+impl SlurmStep {
     pub fn tasks_here(&self) -> u32 {
         self.tasks[self.node]
     }
-}
-
-/// Outside SLURM this reads one variable and nothing else.
-pub fn look(environment: &Environment) -> Option<Slurm> {
-    variables::job_id(environment)?;
-    let mut slurm = variables::read(environment, &lineage::look())?;
-    match &mut slurm.place {
-        Place::Login { has_srun } => {
-            *has_srun = which::which_in_global("srun", environment.get_os("PATH"))
-                .is_ok_and(|mut found| found.next().is_some());
-        }
-        Place::Task(step) if step.hosts.len() > 1 && resolves(&step.hosts[0]) => step.first_address = None,
-        _ => {}
-    }
-    Some(slurm)
 }
 
 /// Whether two names differ at most in their domain.
 pub fn same_host(one: &str, other: &str) -> bool {
     let short = |name: &str| name.split('.').next().map(str::to_ascii_lowercase);
     short(one) == short(other)
-}
-
-fn resolves(host: &str) -> bool {
-    (host, 0).to_socket_addrs().is_ok()
 }

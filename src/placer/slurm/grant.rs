@@ -1,11 +1,12 @@
 //! The GPUs that SLURM gave this launcher, against those that the driver shows.
 
-use super::Assignment;
+use super::job::{Place, SlurmJob};
 use crate::facts::gpu::{Driver, Gpus};
-use crate::facts::slurm::{Place, Slurm};
-use crate::model::finding::{Finding, codes};
+use crate::model::finding::codes;
 use crate::model::mask::{self, Entry};
 use crate::model::source::{Source, Sourced};
+use crate::placer::assignment::Grant;
+use crate::placer::interface::MaskCorrection;
 use crate::request::Request;
 use crate::text::join;
 
@@ -20,23 +21,9 @@ codes! {
     UNMASKED = "slurm-gpus-unmasked", Gpus, Job;
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Grant {
-    /// For all the step's tasks on this node.
-    pub on_node: u32,
-    /// How many of them this launcher should see.
-    pub visible: u32,
-    /// It sees only some of them, and not by the choice of `gpu_ids`.
-    pub is_bound: bool,
-    /// The indices of all `on_node`, where SLURM gives them.
-    indices: Option<Vec<usize>>,
-    /// The mask in force names only granted GPUs, so it is not to blame if one is not there.
-    mask_is_sound: bool,
-}
-
 impl Grant {
     /// `None` where the job has no GPU here, wants none, or SLURM does not say.
-    pub(super) fn of(request: &Request, slurm: &Slurm) -> Option<Self> {
+    pub(super) fn of(request: &Request, slurm: &SlurmJob) -> Option<Self> {
         let on_node = slurm.gpus_on_node.filter(|gpus| *gpus > 0 && request.shape.cpu.is_none())?;
         let indices: Option<Vec<_>> = slurm.gpu_ids.iter().map(|id| id.parse().ok()).collect();
         let indices = indices.filter(|indices| indices.len() == on_node as usize);
@@ -81,37 +68,28 @@ impl Grant {
     }
 }
 
-impl Assignment {
-    /// Where SLURM's mask does not lead to just the granted GPUs, puts one that does into `request`,
-    /// and what the driver shows under it into `gpus`.
-    pub fn renumber(&self, request: &mut Request, gpus: &mut Gpus) -> Option<Finding> {
-        let grant = self.grant.as_ref().filter(|grant| grant.mask_is_sound)?;
-        match &mut request.shape.mask {
-            Some(mask) => count_from_zero(grant.visible, mask, gpus),
-            mask @ None => keep_to_grant(grant, mask, gpus),
-        }
-    }
-
-    /// How many GPUs the driver shows and how many it should, where the node is to blame for the gap.
-    pub fn shortfall(&self, gpus: &Gpus) -> Option<(u32, u32)> {
-        let grant = self.grant.as_ref().filter(|_| !matches!(gpus.visible, Driver::Assumed { .. }))?;
-        let seen = if grant.mask_is_sound { &gpus.visible } else { gpus.unmasked.as_ref()? };
-        Some((seen.count()?, grant.visible)).filter(|(seen, granted)| seen < granted)
+/// A mask that leads to exactly the granted GPUs, if SLURM's own does not.
+pub fn correct_mask(grant: &Grant, mask: Option<&Sourced<String>>, gpus: &Gpus) -> Option<MaskCorrection> {
+    match mask {
+        _ if !grant.mask_is_sound => None,
+        Some(mask) => number_from_zero(grant.visible, mask, gpus),
+        None => limit_to_grant(grant, gpus),
     }
 }
 
-/// A container may show just the granted GPUs, under other numbers than the host's.
-fn count_from_zero(granted: u32, mask: &mut Sourced<String>, gpus: &mut Gpus) -> Option<Finding> {
+/// A container can show only the granted GPUs, with other numbers than they have on the host.
+fn number_from_zero(granted: u32, mask: &Sourced<String>, gpus: &Gpus) -> Option<MaskCorrection> {
     let has_indices = mask::read(&mask.value).entries.iter().all(|entry| matches!(entry, Entry::Index(_)));
     let is_short = gpus.visible.count()? < granted;
-    gpus.visible = gpus.unmasked.take_if(|all| has_indices && is_short && all.count() == Some(granted))?;
+    let visible =
+        gpus.unmasked.clone().filter(|all| has_indices && is_short && all.count() == Some(granted))?;
     let corrected = join(0..granted, ",");
-    let message = format!("SLURM's GPUs {} are numbered {corrected} in here", mask.value);
-    *mask = Source::Slurm.gave(corrected);
-    Some(RENUMBERED.note(message, "").about(&Source::variable(mask::VARIABLE)))
+    let message = format!("SLURM's GPUs {} are numbered {corrected} in this container", mask.value);
+    let finding = RENUMBERED.note(message, "").about(&Source::variable(mask::VARIABLE));
+    Some(MaskCorrection { mask: Source::Slurm.gave(corrected), visible, finding })
 }
 
-fn keep_to_grant(grant: &Grant, mask: &mut Option<Sourced<String>>, gpus: &mut Gpus) -> Option<Finding> {
+fn limit_to_grant(grant: &Grant, gpus: &Gpus) -> Option<MaskCorrection> {
     let (all, granted) = (gpus.visible.devices(), grant.on_node as usize);
     if all.len() <= granted {
         return None;
@@ -128,18 +106,17 @@ fn keep_to_grant(grant: &Grant, mask: &mut Option<Sourced<String>>, gpus: &mut G
             "allocate with `--gpus-per-node`, and leave out `--gpu-bind`",
         ),
     };
-    gpus.visible = Driver::Ready { devices };
-    *mask = Some(Source::Slurm.gave(chosen));
-    Some(finding.about(&Source::Slurm))
+    let finding = finding.about(&Source::Slurm);
+    Some(MaskCorrection { mask: Source::Slurm.gave(chosen), visible: Driver::Ready { devices }, finding })
 }
 
 #[cfg(test)]
 mod tests {
-    use super::super::cases::Job;
     use super::*;
     use crate::facts::gpu::Device;
-    use crate::facts::slurm::samples::BATCH;
     use crate::model::finding::Severity;
+    use crate::placer::cases::SampleLaunch;
+    use crate::placer::slurm::job::samples::BATCH;
 
     fn showing(count: u32) -> Driver {
         Driver::Ready { devices: vec![Device::default(); count as usize] }
@@ -147,13 +124,16 @@ mod tests {
 
     /// The mask that the workers get and the node's shortfall, on a machine that shows `present` GPUs.
     fn probed(words: &str, present: u32) -> (String, Option<(u32, u32)>) {
-        let mut job = Job::new(BATCH, &format!("SLURM_JOB_NODELIST=node1 {words}"));
-        let part = job.part();
-        let mask = |job: &Job| job.request.shape.mask.clone().unwrap().value;
-        let visible = showing(mask::shows_among(&mask(&job), present));
-        let mut gpus = Gpus { visible, unmasked: Some(showing(present)), ..Gpus::default() };
-        part.renumber(&mut job.request, &mut gpus);
-        (mask(&job), part.shortfall(&gpus))
+        let job = SampleLaunch::new(BATCH, &format!("SLURM_JOB_NODELIST=node1 {words}"));
+        let (assignment, given) = (job.assign(), job.request.shape.mask.unwrap());
+        let visible = showing(mask::shows_among(&given.value, present));
+        let gpus = Gpus { visible, unmasked: Some(showing(present)), ..Gpus::default() };
+        match assignment.grant.as_ref().and_then(|grant| correct_mask(grant, Some(&given), &gpus)) {
+            Some(MaskCorrection { mask, visible, .. }) => {
+                (mask.value, assignment.shortfall(&Gpus { visible, ..gpus }))
+            }
+            None => (given.value, assignment.shortfall(&gpus)),
+        }
     }
 
     const UPPER_HALF: &str = "SLURM_JOB_GPUS=4,5,6,7 CUDA_VISIBLE_DEVICES=4,5,6,7";
@@ -182,15 +162,16 @@ mod tests {
             ("", 4, Some(("0,1", Severity::Warning))),
             ("2,3", 2, None),
         ] {
-            let mut job = Job::new(
+            let mut job = SampleLaunch::new(
                 BATCH,
                 &format!("SLURM_JOB_NODELIST=node1 SLURM_GPUS_ON_NODE=2 SLURM_JOB_GPUS={ids}"),
             );
             job.request.shape.mask = None;
-            let mut gpus = Gpus { visible: showing(present), ..Gpus::default() };
-            let severity = job.part().renumber(&mut job.request, &mut gpus).map(|finding| finding.severity);
-            let mask = job.request.shape.mask.as_ref().map(|mask| mask.value.as_str());
-            assert_eq!((mask.zip(severity), gpus.visible.count()), (expected, Some(2)));
+            let gpus = Gpus { visible: showing(present), ..Gpus::default() };
+            let correction = correct_mask(&job.assign().grant.unwrap(), None, &gpus);
+            let found = correction.as_ref().map(|found| (found.mask.value.as_str(), found.finding.severity));
+            let visible = correction.as_ref().map_or(&gpus.visible, |found| &found.visible);
+            assert_eq!((found, visible.count()), (expected, Some(2)));
         }
     }
 

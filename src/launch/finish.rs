@@ -1,0 +1,66 @@
+//! The end of a launch or a check: the result, the report, and what the scheduler is asked to do.
+
+use super::preflight::Preflight;
+use super::report_file;
+use super::state::JobState;
+use crate::model::exit;
+use crate::model::finding::{self, Finding};
+use crate::placer::Scheduler;
+use crate::report::{self, Record, Reporter};
+use crate::request::{Format, Mode, Request};
+
+/// Refuses a job that has not reached its rendezvous.
+pub fn refuse(request: &Request, reporter: &Reporter, findings: &[Finding]) -> u8 {
+    let exit_code = finding::refusal(findings).unwrap_or(exit::JOB_FAULT);
+    if request.mode == Mode::Launch {
+        reporter.findings(findings);
+    }
+    let record = Record { exit_code, findings, ..Record::default() };
+    let exit_code = answer(request, reporter, record);
+    report_file::write(request, reporter, Record { exit_code, ..record }, None);
+    exit_code
+}
+
+/// A launch has already printed its findings and its failure.
+pub fn end(
+    preflight: &Preflight<'_>,
+    state: &JobState,
+    exit_code: u8,
+    scheduler: Option<&dyn Scheduler>,
+    reporter: &Reporter,
+) -> u8 {
+    if !state.prints {
+        return exit_code;
+    }
+    let request = preflight.request;
+    let bad_nodes = state.bad_nodes(exit_code, preflight.facts.node_name());
+    let scheduler = scheduler.filter(|_| state.duties.handles_bad_nodes && !bad_nodes.is_empty());
+    let (advice, requeue) =
+        scheduler.map(|scheduler| scheduler.advise_on_bad_nodes(request, &bad_nodes)).unzip();
+    if request.mode == Mode::Launch {
+        // It is a note, but it has the `--exclude` to paste, so `--quiet` does not hide it.
+        reporter.print(&report::findings::in_launch(&advice, false));
+    }
+
+    let (findings, workers) = (&[&state.findings, advice.as_slice()].concat(), state.workers(preflight));
+    let record = Record { exit_code, findings, ..state.record(preflight, &workers) };
+    let exit_code = if state.is_interrupted { exit_code } else { answer(request, reporter, record) };
+    report_file::write(request, reporter, Record { exit_code, ..record }, state.run());
+    if let Some((scheduler, requeue)) = scheduler.zip(requeue.flatten())
+        && let Err(warning) = scheduler.requeue(requeue, &request.environment)
+    {
+        reporter.findings([&warning]);
+    }
+    exit_code
+}
+
+/// Prints the result of `check` or `--dry-run`, and returns the exit code.
+fn answer(request: &Request, reporter: &Reporter, record: Record<'_>) -> u8 {
+    match (request.mode, request.reporting.format) {
+        (Mode::Launch, _) => return record.exit_code,
+        // The findings go to stderr, as in a launch, so that stdout has only the plan.
+        (Mode::DryRun, Format::Text) => reporter.findings(record.findings),
+        _ => {}
+    }
+    reporter.answer(&report::answer(record, request.mode, request.reporting.format), record.exit_code)
+}

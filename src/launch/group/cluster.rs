@@ -1,0 +1,174 @@
+//! A group of several launchers. It connects this launcher's supervisor to the coordinator.
+
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, Sender};
+
+use nix::sys::signal::Signal;
+
+use super::interface::{Duties, Group};
+use crate::checks::machine::port_taken;
+use crate::cluster::{ClientSender, ClusterClient, ClusterEvent, ToCoordinator};
+use crate::facts::host;
+use crate::launch::preflight::Preflight;
+use crate::launch::runner::Runner;
+use crate::launch::watch::{Watch, WholeJob};
+use crate::model::attempt::{AttemptResults, Conclusion, Decision};
+use crate::model::exit;
+use crate::model::finding::{self, Finding};
+use crate::model::node::{NodeInfo, RendezvousSummary};
+use crate::model::source::Sourced;
+use crate::model::stacks::{RankStack, StackReason};
+use crate::placer::RendezvousPlan;
+use crate::plan::Placement;
+use crate::report::Reporter;
+use crate::supervise::{Handle, Notice, signals};
+
+pub struct ClusterGroup {
+    /// Dropped before the runner: the other launchers must not wait for the reader of our output.
+    client: ClusterClient,
+    runner: Runner,
+    /// The events that the main thread waits for. The client's thread handles the others.
+    replies: Receiver<ClusterEvent>,
+    port: Sourced<u16>,
+    duties: Duties,
+}
+
+impl ClusterGroup {
+    pub fn open(
+        preflight: &Preflight<'_>,
+        rendezvous: &RendezvousPlan,
+        reporter: &Reporter,
+    ) -> Result<Self, Finding> {
+        let (sender, replies) = mpsc::channel();
+        let (runner, client) = Runner::start(preflight, reporter, |handle, watch| {
+            let on_event = event_handler(handle, watch, reporter.clone(), sender);
+            let client = ClusterClient::open(rendezvous, preflight.request, on_event)?;
+            Ok((Arc::new(client.sender().clone()), client))
+        })?;
+        let merges_output = rendezvous.placer.merges_output;
+        let duties = Duties {
+            node_label: Some(preflight.facts.node_name().to_owned()),
+            has_own_log: !merges_output,
+            // With merged output only one launcher prints the end of the job.
+            handles_bad_nodes: merges_output || rendezvous.is_coordinator == Some(true),
+            estimated_placement: None,
+        };
+        Ok(Self { client, runner, replies, port: rendezvous.port.clone(), duties })
+    }
+
+    /// No workers run here meanwhile, but the other launchers must still learn of our signals.
+    fn wait_for_reply(&mut self) -> ClusterEvent {
+        loop {
+            if let Ok(event) = self.replies.try_recv() {
+                return event;
+            }
+            let was_interrupted = self.runner.supervisor.stop_signal() == Some(Signal::SIGINT);
+            for signal in self.runner.supervisor.idle().unwrap_or_default() {
+                let stops = signals::ends(signal);
+                let signal =
+                    if was_interrupted && signal == Signal::SIGINT { Signal::SIGKILL } else { signal };
+                self.client.sender().say(ToCoordinator::Signal { number: signal as i32, stops });
+            }
+        }
+    }
+}
+
+/// It runs on the client's thread, and does not block.
+fn event_handler(
+    handle: Handle,
+    watch: Watch,
+    reporter: Reporter,
+    replies: Sender<ClusterEvent>,
+) -> impl FnMut(ClusterEvent) {
+    let mut attempt = 0;
+    move |event| match event {
+        ClusterEvent::Notice(finding) => drop(reporter.warn(finding)),
+        ClusterEvent::Stop => handle.stop(attempt),
+        ClusterEvent::Signal(number) => {
+            Signal::try_from(number).into_iter().for_each(|signal| handle.signal(signal))
+        }
+        ClusterEvent::CollectStacks(reason) => watch.collect(reason),
+        ClusterEvent::Stacks(reason, stacks) => watch.report(reason, stacks),
+        reply => {
+            attempt += u32::from(matches!(reply, ClusterEvent::Conclusion(_)));
+            let _ = replies.send(reply);
+            handle.wake();
+        }
+    }
+}
+
+impl Group for ClusterGroup {
+    fn duties(&self) -> Duties {
+        self.duties.clone()
+    }
+
+    fn join(&mut self, node: NodeInfo) -> (RendezvousSummary, Result<Placement, u8>) {
+        let mut findings = node.findings.clone();
+        self.client.muster(node);
+        match self.wait_for_reply() {
+            ClusterEvent::Start(place, summary) => (summary, Ok(place)),
+            ClusterEvent::Refused(refusal) => (refusal.summary, Err(refusal.exit_code)),
+            _ => {
+                findings.push(port_taken(&self.port, host::port_holder(self.port.value).as_ref()));
+                let exit_code = finding::refusal(&findings).unwrap_or(exit::JOB_FAULT);
+                (RendezvousSummary { findings, prints: true, ..RendezvousSummary::default() }, Err(exit_code))
+            }
+        }
+    }
+
+    fn conclude(&mut self, own: AttemptResults, decide: &dyn Fn(&AttemptResults) -> Decision) -> Conclusion {
+        let own_ranks = own.outcome.ranks.clone();
+        self.client.sender().say(ToCoordinator::Ended(own));
+        loop {
+            match self.wait_for_reply() {
+                ClusterEvent::Decide(results) => {
+                    self.client.sender().say(ToCoordinator::Decided(decide(&results).into()))
+                }
+                ClusterEvent::Conclusion(mut conclusion) => {
+                    if conclusion.outcome.ranks.is_empty() {
+                        conclusion.outcome.ranks = own_ranks;
+                    }
+                    return conclusion;
+                }
+                _ => {}
+            }
+        }
+    }
+
+    fn runner(&mut self, _: &Preflight<'_>) -> Result<&mut Runner, Finding> {
+        Ok(&mut self.runner)
+    }
+
+    fn started_runner(&self) -> Option<&Runner> {
+        Some(&self.runner)
+    }
+}
+
+impl WholeJob for ClientSender {
+    fn notice(&self, notice: &Notice) {
+        let signal = |signal: Signal, stops| ToCoordinator::Signal { number: signal as i32, stops };
+        self.say(match *notice {
+            Notice::Failing { .. } => ToCoordinator::Failing { hung: false },
+            Notice::Signalled(received) => signal(received, true),
+            Notice::Forwarded(received) => signal(received, false),
+            Notice::Killing { after: None, .. } => signal(Signal::SIGKILL, true),
+            _ => return,
+        });
+    }
+
+    fn set_silent(&self, is_silent: bool) {
+        self.say(ToCoordinator::Quiet(is_silent));
+    }
+
+    fn request_stacks(&self, reason: StackReason) {
+        self.say(ToCoordinator::WantStacks(reason));
+    }
+
+    fn send_stacks(&self, _: StackReason, stacks: Vec<RankStack>) {
+        self.say(ToCoordinator::Stacks(stacks));
+    }
+
+    fn end_as_hung(&self) {
+        self.say(ToCoordinator::Failing { hung: true });
+    }
+}

@@ -1,0 +1,151 @@
+//! A group of one launcher. It opens no rendezvous port and waits for nobody.
+
+use std::sync::Arc;
+
+use super::interface::{Duties, Group};
+use super::store;
+use crate::launch::preflight::Preflight;
+use crate::launch::runner::Runner;
+use crate::launch::watch::{Watch, WholeJob};
+use crate::model::attempt::{AttemptResults, Conclusion, Decision};
+use crate::model::finding::{self, Finding};
+use crate::model::node::{NodeInfo, RendezvousSummary};
+use crate::model::stacks::{RankStack, StackReason};
+use crate::placer::RendezvousPlan;
+use crate::plan::{Placement, Plan};
+use crate::report::Reporter;
+use crate::request::RendezvousOptions;
+use crate::supervise::{Handle, Notice};
+use crate::sys::port::Held;
+
+pub struct LocalGroup {
+    duties: Duties,
+    placement: Placement,
+    /// Reserved for torch's store until the job ends.
+    _store_port: Option<Held>,
+    reporter: Reporter,
+    /// Absent until workers are needed: a refusal, a dry run and a plain check start none.
+    runner: Option<Runner>,
+}
+
+impl LocalGroup {
+    /// For a job that runs only under this launcher.
+    pub fn single_node(preflight: &Preflight<'_>, reporter: &Reporter) -> (Self, Option<Finding>) {
+        let Preflight { request, plan, .. } = preflight;
+        let duties = Duties { has_own_log: true, handles_bad_nodes: true, ..Duties::default() };
+        let needs_port = plan.is_ranked && request.preflight.assume_gpus.is_none();
+        Self::new(duties, plan, (&request.rendezvous, needs_port), reporter)
+    }
+
+    /// For a check or a dry run of one node of a multi-node job.
+    pub fn preview(
+        preflight: &Preflight<'_>,
+        rendezvous: &RendezvousPlan,
+        reporter: &Reporter,
+    ) -> (Self, Option<Finding>) {
+        let Preflight { request, plan, facts, .. } = preflight;
+        let duties = Duties {
+            node_label: rendezvous.placer.merges_output.then(|| facts.node_name().to_owned()),
+            has_own_log: true,
+            handles_bad_nodes: false,
+            estimated_placement: Some(estimate(plan, rendezvous)),
+        };
+        // The smoke test runs among this launcher's workers, on a free port.
+        Self::new(duties, plan, (&RendezvousOptions::default(), request.preflight.smoke), reporter)
+    }
+
+    fn new(
+        duties: Duties,
+        plan: &Plan,
+        (options, needs_port): (&RendezvousOptions, bool),
+        reporter: &Reporter,
+    ) -> (Self, Option<Finding>) {
+        let (port, finding) = store::reserve(options);
+        let placement = store::placement(options, plan.workers.value, port.as_ref());
+        let _store_port = port.filter(|_| needs_port);
+        (
+            Self { duties, placement, _store_port, reporter: reporter.clone(), runner: None },
+            finding.filter(|_| needs_port),
+        )
+    }
+}
+
+/// This launcher's place if all launchers have as many workers as it has.
+fn estimate(plan: &Plan, rendezvous: &RendezvousPlan) -> Placement {
+    let launchers = rendezvous.max_launchers;
+    let rank = rendezvous.rank.as_ref().map_or(0, |rank| rank.value);
+    Placement {
+        node_rank: rank / (launchers / plan.part.nodes).max(1),
+        nodes: plan.part.nodes,
+        first_rank: rank.saturating_mul(plan.workers.value),
+        world_size: launchers.saturating_mul(plan.workers.value),
+        master_addr: rendezvous.host.value.clone(),
+        master_port: rendezvous.port.value,
+        run_id: rendezvous.run_id.clone(),
+    }
+}
+
+impl Group for LocalGroup {
+    fn duties(&self) -> Duties {
+        self.duties.clone()
+    }
+
+    fn join(&mut self, node: NodeInfo) -> (RendezvousSummary, Result<Placement, u8>) {
+        let place = finding::refusal(&node.findings).map_or_else(|| Ok(self.placement.clone()), Err);
+        let all_have_torch = node.torch.is_some();
+        (
+            RendezvousSummary { findings: node.findings, nodes: Vec::new(), all_have_torch, prints: true },
+            place,
+        )
+    }
+
+    fn conclude(&mut self, own: AttemptResults, decide: &dyn Fn(&AttemptResults) -> Decision) -> Conclusion {
+        let decision = Box::new(decide(&own));
+        Conclusion { outcome: own.outcome, errors: own.errors, decision, prints_failure: true }
+    }
+
+    fn runner(&mut self, preflight: &Preflight<'_>) -> Result<&mut Runner, Finding> {
+        let runner = match self.runner.take() {
+            Some(runner) => runner,
+            None => {
+                Runner::start(preflight, &self.reporter, |handle, watch| {
+                    Ok((Arc::new(ThisLauncher { handle, watch }), ()))
+                })?
+                .0
+            }
+        };
+        Ok(self.runner.insert(runner))
+    }
+
+    fn started_runner(&self) -> Option<&Runner> {
+        self.runner.as_ref()
+    }
+}
+
+/// This launcher is the whole job, so each request goes straight back to it.
+struct ThisLauncher {
+    handle: Handle,
+    watch: Watch,
+}
+
+impl WholeJob for ThisLauncher {
+    fn notice(&self, _: &Notice) {}
+
+    fn set_silent(&self, is_silent: bool) {
+        if is_silent {
+            self.watch.collect(StackReason::Silence);
+        }
+    }
+
+    fn request_stacks(&self, reason: StackReason) {
+        self.watch.collect(reason);
+    }
+
+    fn send_stacks(&self, reason: StackReason, stacks: Vec<RankStack>) {
+        self.watch.report(reason, stacks);
+    }
+
+    fn end_as_hung(&self) {
+        self.handle.end_hung();
+    }
+}

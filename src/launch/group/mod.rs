@@ -1,0 +1,38 @@
+//! The launchers of one job: only this one ([`local`]), or several ([`cluster`]).
+
+mod cluster;
+mod interface;
+mod local;
+mod store;
+
+use self::cluster::ClusterGroup;
+pub use self::interface::{Duties, Group};
+use self::local::LocalGroup;
+use super::preflight::Preflight;
+use crate::model::finding::Finding;
+use crate::placer::Role;
+use crate::report::Reporter;
+use crate::request::Mode;
+
+/// This launcher's group, and any finding about the port that it needs.
+pub fn open(
+    preflight: &Preflight<'_>,
+    reporter: &Reporter,
+) -> Result<(Box<dyn Group>, Option<Finding>), Finding> {
+    let request = preflight.request;
+    let Role::MultiNode(rendezvous) = &preflight.plan.part.role else {
+        let (group, finding) = LocalGroup::single_node(preflight, reporter);
+        return Ok((Box::new(group), finding));
+    };
+    let waits_for_others = match request.mode {
+        Mode::Launch => true,
+        // Otherwise nobody has started the others, and a multi-node job can be checked on one node.
+        Mode::Check => rendezvous.placer.starts_all_launchers && request.preflight.assume_gpus.is_none(),
+        Mode::DryRun => false,
+    };
+    if waits_for_others {
+        return Ok((Box::new(ClusterGroup::open(preflight, rendezvous, reporter)?), None));
+    }
+    let (group, finding) = LocalGroup::preview(preflight, rendezvous, reporter);
+    Ok((Box::new(group), finding))
+}

@@ -1,0 +1,219 @@
+//! The life cycle of every job: join, run, conclude, and restart if the policy says so.
+
+use super::group::{self, Group};
+use super::preflight::Preflight;
+use super::smoke::{AllReduceRun, SmokeTest};
+use super::state::{Attempt, JobState};
+use super::{finish, report_file, restart};
+use crate::diagnose;
+use crate::model::attempt::{AttemptResults, Conclusion};
+use crate::model::exit;
+use crate::model::finding::{self, Finding};
+use crate::model::outcome::{Ending, Outcome};
+use crate::placer::Scheduler;
+use crate::plan::{Placement, Worker};
+use crate::report::{self, Reporter};
+use crate::request::Mode;
+
+/// Takes a node that has been examined, and what was found there, to the job's exit code.
+pub fn run(
+    preflight: Preflight<'_>,
+    mut findings: Vec<Finding>,
+    scheduler: Option<&dyn Scheduler>,
+    reporter: &Reporter,
+) -> u8 {
+    let request = preflight.request;
+    let group = match group::open(&preflight, reporter) {
+        Ok((group, found)) => {
+            findings.extend(reporter.rate(found));
+            group
+        }
+        Err(error) => return finish::refuse(request, reporter, &[findings, vec![error]].concat()),
+    };
+    let mut job = LifeCycle { state: JobState::new(group.duties()), preflight, group, reporter };
+    let exit_code = if request.mode == Mode::Launch { job.launch(findings) } else { job.check(findings) };
+
+    let LifeCycle { preflight, group, state, .. } = job;
+    // This waits until the workers' output is written, so that our final output comes after it.
+    drop(group);
+    finish::end(&preflight, &state, exit_code, scheduler, reporter)
+}
+
+struct LifeCycle<'a> {
+    preflight: Preflight<'a>,
+    group: Box<dyn Group>,
+    state: JobState,
+    reporter: &'a Reporter,
+}
+
+impl LifeCycle<'_> {
+    fn launch(&mut self, mut findings: Vec<Finding>) -> u8 {
+        let max_restarts = self.preflight.request.supervision.max_restarts;
+        loop {
+            let place = match self.join(findings) {
+                Ok(place) => place,
+                Err(exit_code) => return exit_code,
+            };
+            let number = self.state.next_attempt();
+            match number {
+                _ if !self.state.prints => {}
+                0 => self.reporter.info(&report::plan::launch_line(self.preflight.case(), &place)),
+                _ => self.reporter.print(&report::plan::restart_line(number, max_restarts)),
+            }
+            let ended = self.run_workers(&place, number, &self.preflight.workers(&place, number));
+            let conclusion = self.conclude(ended, number, max_restarts);
+            let (exit_code, restart) = (conclusion.decision.exit_code, conclusion.decision.restart);
+            self.record_attempt(conclusion);
+            if !restart {
+                return exit_code;
+            }
+            // A signal can arrive after the decision to restart. The rendezvous then ends the job.
+            findings = if self.group.is_stopping() { Vec::new() } else { self.recheck() };
+        }
+    }
+
+    /// `check` and `--dry-run`. Only `--smoke` starts workers.
+    fn check(&mut self, mut findings: Vec<Finding>) -> u8 {
+        let mut smoke = None;
+        if self.preflight.request.preflight.smoke && finding::refusal(&findings).is_none() {
+            let (test, found) = SmokeTest::on_gpus(&self.preflight, self.reporter);
+            findings.extend(self.reporter.rate(found));
+            smoke = Some(test);
+        }
+        let exit_code = match self.join(findings) {
+            Ok(place) => self.all_reduce(&place, smoke.as_mut().filter(|_| self.state.all_have_torch)),
+            Err(exit_code) => exit_code,
+        };
+        self.state.smoke = smoke.map(|test| test.summary(&self.preflight));
+        exit_code
+    }
+
+    /// Without a smoke test this attempt has no workers, but the launchers still end it together.
+    fn all_reduce(&mut self, place: &Placement, smoke: Option<&mut SmokeTest>) -> u8 {
+        let mut run = None;
+        let ended = match smoke {
+            None => Ok(Outcome { ending: Ending::Finished, ranks: Vec::new() }),
+            Some(_) => self
+                .start_all_reduce(place)
+                .and_then(|started| self.run_workers(place, 0, &run.insert(started).workers)),
+        };
+        let Conclusion { outcome, mut errors, decision, prints_failure } = self.conclude(ended, 0, 0);
+        if matches!(outcome.ending, Ending::Signalled(_)) {
+            self.state.is_interrupted = true;
+            return decision.exit_code;
+        }
+        if let (Some(smoke), Some(run), []) = (smoke, run, &errors[..]) {
+            let mut failure = decision.failure.filter(|_| outcome.ending == Ending::RankFailed);
+            if let Some(failure) = failure.as_mut().filter(|_| prints_failure) {
+                self.group.add_node_evidence(&self.preflight, failure);
+                self.reporter.print(&report::failure::text(failure));
+            }
+            let node = self
+                .state
+                .duties
+                .node_label
+                .as_ref()
+                .and(failure.as_ref())
+                .and_then(|failure| failure.host.clone());
+            let error = smoke.add_all_reduce(run, outcome.ending, failure.as_ref()).err();
+            errors = self.reporter.rate(error.map(|error| Finding { node, ..error }));
+        }
+        self.state.findings.extend(errors);
+        finding::refusal(&self.state.findings).unwrap_or(exit::SUCCESS)
+    }
+
+    fn start_all_reduce(&mut self, place: &Placement) -> Result<AllReduceRun, Finding> {
+        let handle = self.group.runner(&self.preflight)?.handle();
+        AllReduceRun::prepare(&self.preflight, place, handle, self.reporter)
+    }
+
+    /// Brings this node's new findings to the others. Returns its place, or the exit code of a refused job.
+    fn join(&mut self, findings: Vec<Finding>) -> Result<Placement, u8> {
+        let node = self.preflight.describe(self.state.duties.label(findings));
+        // With a log of its own, a node need not wait for the others before it prints what it found.
+        if self.state.duties.has_own_log {
+            self.add_findings(&node.findings, true);
+        }
+        let (summary, place) = self.group.join(node);
+        self.add_findings(&summary.findings, summary.prints);
+        self.state.joined(summary, place.as_ref().ok());
+        self.draft_report();
+        place
+    }
+
+    fn run_workers(
+        &mut self,
+        place: &Placement,
+        number: u32,
+        workers: &[Worker],
+    ) -> Result<Outcome, Finding> {
+        self.group.runner(&self.preflight)?.run(
+            &mut self.preflight,
+            (place, number),
+            workers,
+            &mut self.state.findings,
+        )
+    }
+
+    /// Waits until the workers of all launchers have ended.
+    fn conclude(&mut self, ended: Result<Outcome, Finding>, number: u32, max_restarts: u32) -> Conclusion {
+        let (outcome, errors) = match ended {
+            Ok(outcome) => (outcome, Vec::new()),
+            Err(error) => (
+                Outcome { ending: Ending::Elsewhere, ranks: Vec::new() },
+                self.state.duties.label(vec![error]),
+            ),
+        };
+        let is_stopping = self.group.is_stopping();
+        let own = AttemptResults { outcome, errors, max_restarts, is_stopping, lacks_launcher: false };
+        let Preflight { request, plan, .. } = &self.preflight;
+        let rerun = &request.again_with("--launch-blocking");
+        let context = diagnose::Context { rerun, launch_blocking: plan.launch_blocking.value };
+        self.group.conclude(own, &|results| restart::decide(number, results, &context))
+    }
+
+    fn record_attempt(&mut self, Conclusion { outcome, errors, decision, prints_failure }: Conclusion) {
+        self.state.prints = prints_failure || self.state.duties.has_own_log;
+        self.add_findings(&errors, self.state.prints);
+        self.state.attempts.push(Attempt::new(outcome, decision.failure));
+        // Examining the node can take a minute, and a signal can end us meanwhile.
+        self.draft_report();
+        match self.state.attempts.last_mut().and_then(|attempt| attempt.failure.as_mut()) {
+            Some(failure) if prints_failure => {
+                self.group.add_node_evidence(&self.preflight, failure);
+                self.reporter.print(&report::failure::text(failure));
+                self.draft_report();
+            }
+            Some(failure) if self.state.prints => {
+                self.reporter.print(&report::nodes::failed_elsewhere(failure))
+            }
+            _ => {}
+        }
+    }
+
+    fn recheck(&mut self) -> Vec<Finding> {
+        let found = self.reporter.rate_after_start(self.preflight.recheck());
+        self.state.unknown_among(self.state.duties.label(found))
+    }
+
+    /// Records the findings that are new. A launch prints them now, and a check prints them at its end.
+    fn add_findings(&mut self, findings: &[Finding], prints: bool) {
+        let to_print = self.state.add_findings(findings);
+        if prints && self.preflight.request.mode == Mode::Launch {
+            self.reporter.findings(&to_print);
+        }
+    }
+
+    fn draft_report(&self) {
+        if self.state.prints {
+            let workers = self.state.workers(&self.preflight);
+            report_file::draft(
+                self.preflight.request,
+                self.state.record(&self.preflight, &workers),
+                self.state.run(),
+            );
+        } else {
+            report_file::cancel_draft();
+        }
+    }
+}

@@ -1,0 +1,85 @@
+//! Runs this launcher's workers, attempt after attempt.
+
+use std::sync::Arc;
+
+use super::preflight::Preflight;
+use super::watch::{Watch, Watcher, WholeJob};
+use crate::facts::aftermath::Baseline;
+use crate::model::failure::Failure;
+use crate::model::finding::Finding;
+use crate::model::outcome::Outcome;
+use crate::plan::{Placement, Worker};
+use crate::report::{self, Redirection, Reporter};
+use crate::request::{Logging, Mode};
+use crate::supervise::{Handle, Notice, Settings, Supervisor};
+
+/// Dropping it waits until all output is written.
+pub struct Runner {
+    pub supervisor: Supervisor,
+    /// After the supervisor, so that our text stays in order until the workers' output is written.
+    _redirection: Redirection,
+    watch: Watch,
+    job: Arc<dyn WholeJob>,
+    reporter: Reporter,
+    /// This node's counters from the start of the latest attempt.
+    baseline: Option<Baseline>,
+}
+
+impl Runner {
+    /// `connect` gets the means to control this launcher. It returns the way to reach the whole job, and
+    /// anything else that its caller has to keep.
+    pub fn start<Link>(
+        preflight: &Preflight<'_>,
+        reporter: &Reporter,
+        connect: impl FnOnce(Handle, Watch) -> Result<(Arc<dyn WholeJob>, Link), Finding>,
+    ) -> Result<(Self, Link), Finding> {
+        let request = preflight.request;
+        let supervisor = Supervisor::start(Settings {
+            supervision: request.supervision.clone(),
+            // The options for the job's output do not apply to the smoke test's workers.
+            logging: if request.mode == Mode::Launch { request.logging.clone() } else { Logging::default() },
+            host: preflight.facts.node_name().to_owned(),
+            under_scheduler: request.environment.scheduler().is_some(),
+        })?;
+        let console = supervisor.handle();
+        let _redirection = reporter.redirect(move |text| console.say(text));
+        let (watch, commands) = Watch::new(&request.supervision, supervisor.handle());
+        let (job, link) = connect(supervisor.handle(), watch.clone())?;
+        Watcher::spawn(&watch, commands, Arc::clone(&job), reporter.clone());
+        Ok((Self { supervisor, _redirection, watch, job, reporter: reporter.clone(), baseline: None }, link))
+    }
+
+    pub fn handle(&self) -> Handle {
+        self.supervisor.handle()
+    }
+
+    /// Runs `workers` to their end, and adds the warnings of that time to `findings`.
+    pub fn run(
+        &mut self,
+        preflight: &mut Preflight<'_>,
+        (place, attempt): (&Placement, u32),
+        workers: &[Worker],
+        findings: &mut Vec<Finding>,
+    ) -> Result<Outcome, Finding> {
+        self.baseline = Some(Baseline::take());
+        let workers = self.watch.arm(workers, &preflight.request.environment);
+        self.supervisor.run(attempt, &place.run_id, &workers, &mut |notice| {
+            match &notice {
+                Notice::Started => preflight.linger.workers_started(),
+                Notice::Warning(warning) => findings.extend(self.reporter.warn(warning.clone())),
+                _ => report::notices::print(&notice, &self.reporter),
+            }
+            self.watch.notice(&notice, self.job.as_ref());
+            self.job.notice(&notice);
+        })
+    }
+
+    /// Adds what the latest attempt left on this node, such as an OOM kill or a GPU fault, unless the
+    /// failure happened on another node.
+    pub fn add_node_evidence(&self, preflight: &Preflight<'_>, failure: &mut Failure) {
+        let is_here = failure.host.as_ref().is_none_or(|host| host == preflight.facts.node_name());
+        if let Some(baseline) = self.baseline.as_ref().filter(|_| is_here) {
+            failure.add_evidence(&baseline.look(failure.concerns_gpu().then_some(preflight.request)));
+        }
+    }
+}

@@ -1,0 +1,193 @@
+//! What has happened in a job so far, as this launcher knows it.
+
+use std::collections::BTreeSet;
+
+use super::group::Duties;
+use super::preflight::Preflight;
+use crate::model::exit;
+use crate::model::failure::Failure;
+use crate::model::finding::{self, Fault, Finding, Severity};
+use crate::model::node::{NodeInfo, RendezvousSummary};
+use crate::model::outcome::{Ending, Outcome};
+use crate::plan::{Placement, Worker};
+use crate::report::json::Run;
+use crate::report::{self, Record};
+
+#[derive(Debug, Default)]
+pub struct JobState {
+    pub duties: Duties,
+    /// Whether this launcher prints what concerns the whole job, and writes the report.
+    pub prints: bool,
+    /// From every node that this launcher has been told about.
+    pub findings: Vec<Finding>,
+    /// The launchers of the latest rendezvous, if this launcher was its coordinator.
+    nodes: Vec<NodeInfo>,
+    pub all_have_torch: bool,
+    /// This launcher's place in the latest attempt.
+    placement: Option<Placement>,
+    /// The attempts that have ended. The index of each is its number.
+    pub attempts: Vec<Attempt>,
+    /// What `check --smoke` proved.
+    pub smoke: Option<String>,
+    /// A signal ended `check` before it had a result.
+    pub is_interrupted: bool,
+}
+
+#[derive(Debug)]
+pub struct Attempt {
+    pub outcome: Outcome,
+    pub failure: Option<Failure>,
+}
+
+impl Attempt {
+    /// Drops the ranks' output, which has been diagnosed. A job can restart many times.
+    pub fn new(mut outcome: Outcome, failure: Option<Failure>) -> Self {
+        for rank in &mut outcome.ranks {
+            (rank.tail, rank.error_file) = (Vec::new(), None);
+        }
+        Self { outcome, failure }
+    }
+
+    fn could_not_start(&self) -> bool {
+        self.outcome.ending == Ending::Elsewhere && self.outcome.ranks.is_empty()
+    }
+}
+
+impl JobState {
+    pub fn new(duties: Duties) -> Self {
+        Self { duties, ..Self::default() }
+    }
+
+    pub fn next_attempt(&self) -> u32 {
+        u32::try_from(self.attempts.len()).unwrap_or(u32::MAX)
+    }
+
+    pub fn joined(&mut self, summary: RendezvousSummary, placement: Option<&Placement>) {
+        (self.nodes, self.prints, self.all_have_torch) =
+            (summary.nodes, summary.prints, summary.all_have_torch);
+        self.placement = placement.cloned().or(self.placement.take());
+    }
+
+    /// The findings that have not been recorded, each once. The tasks of one node all find the same.
+    pub fn unknown_among(&self, mut findings: Vec<Finding>) -> Vec<Finding> {
+        let key = |finding: &Finding| {
+            (
+                finding.severity,
+                [&finding.code, &finding.message, &finding.hint].map(String::clone),
+                finding.node.clone(),
+            )
+        };
+        let mut known: BTreeSet<_> = self.findings.iter().map(key).collect();
+        findings.retain(|finding| known.insert(key(finding)));
+        findings
+    }
+
+    /// Records the findings that are new, and returns what to print of them.
+    pub fn add_findings(&mut self, findings: &[Finding]) -> Vec<Finding> {
+        let new = self.unknown_among(findings.to_vec());
+        let to_print = report::nodes::merged(&report::nodes::without_repeats(&self.findings, &new));
+        self.findings.extend(new);
+        to_print
+    }
+
+    /// The latest attempt that started workers.
+    pub fn run(&self) -> Option<Run<'_>> {
+        let (restarts, attempt) =
+            (0..).zip(&self.attempts).filter(|(_, attempt)| !attempt.could_not_start()).last()?;
+        Some(Run { restarts, outcome: &attempt.outcome, failure: attempt.failure.as_ref() })
+    }
+
+    /// This launcher's workers, as the report and `--dry-run` show them. A refused job has none.
+    pub fn workers(&self, preflight: &Preflight<'_>) -> Vec<Worker> {
+        let run = self.run();
+        let is_refused = run.is_none() && finding::refusal(&self.findings).is_some();
+        let place = self.placement.as_ref().filter(|_| !is_refused);
+        let place = place.map(|place| self.duties.estimated_placement.as_ref().unwrap_or(place));
+        place.map(|place| preflight.workers(place, run.map_or(0, |run| run.restarts))).unwrap_or_default()
+    }
+
+    pub fn record<'a>(&'a self, preflight: &'a Preflight<'_>, workers: &'a [Worker]) -> Record<'a> {
+        Record {
+            findings: &self.findings,
+            case: Some(preflight.case()),
+            workers,
+            smoke: self.smoke.as_deref(),
+            nodes: &self.nodes,
+            ..Record::default()
+        }
+    }
+
+    /// The nodes that caused this exit code, if the job itself is not at fault.
+    pub fn bad_nodes(&self, exit_code: u8, own_name: &str) -> Vec<String> {
+        let is_node_error =
+            |finding: &&Finding| finding.severity == Severity::Error && finding.fault == Fault::Node;
+        let refused = self.findings.iter().filter(is_node_error).filter(|_| exit_code == exit::NODE_FAULT);
+        let failed =
+            self.run().and_then(|run| run.failure).filter(|failure| failure.fault == Some(Fault::Node));
+        let names = refused.map(|finding| &finding.node).chain(failed.map(|failure| &failure.host));
+        // In a job of a single node, findings do not name the node.
+        let unnamed = self.duties.node_label.is_none().then_some(own_name);
+        names.filter_map(|name| Some(name.as_deref().or(unnamed)?.to_owned())).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::finding::Code;
+
+    fn found(message: &str, node: &str) -> Finding {
+        Finding { node: Some(node.to_owned()), fault: Fault::Node, ..Code::all()[0].error(message, "") }
+    }
+
+    fn attempt(ending: Ending, failure: Option<Failure>) -> Attempt {
+        Attempt::new(Outcome { ending, ranks: Vec::new() }, failure)
+    }
+
+    fn multi_node() -> JobState {
+        JobState::new(Duties { node_label: Some("a".to_owned()), ..Duties::default() })
+    }
+
+    #[test]
+    fn what_many_tasks_find_is_printed_once_with_their_nodes() {
+        let mut state = multi_node();
+        state.add_findings(&[found("old", "b")]);
+        let heard = [found("x", "a"), found("x", "a"), found("y", "b"), found("x", "b"), found("old", "b")];
+        assert_eq!(state.add_findings(&heard), [found("x", "a, b"), found("y", "b")]);
+        assert_eq!(state.findings.len(), 4);
+    }
+
+    #[test]
+    fn the_report_is_about_the_latest_attempt_that_started() {
+        let failure = Failure { rank: Some(3), ..Failure::default() };
+        let mut state = JobState::default();
+        assert!(state.run().is_none());
+        state
+            .attempts
+            .extend([attempt(Ending::RankFailed, Some(failure.clone())), attempt(Ending::Elsewhere, None)]);
+        assert_eq!(state.run().map(|run| (run.restarts, run.failure)), Some((0, Some(&failure))));
+        state.attempts[1] = attempt(Ending::Finished, None);
+        assert_eq!(state.run().map(|run| (run.restarts, run.failure)), Some((1, None)));
+    }
+
+    #[test]
+    fn a_node_is_bad_if_its_error_refused_the_job() {
+        let mut state = multi_node();
+        state.findings = vec![found("x", "b"), Finding { node: None, ..found("a launcher is missing", "") }];
+        assert_eq!(state.bad_nodes(exit::NODE_FAULT, "a"), ["b"]);
+        assert!(state.bad_nodes(exit::JOB_FAULT, "a").is_empty());
+
+        let single_node = JobState { findings: state.findings.split_off(1), ..JobState::default() };
+        assert_eq!(single_node.bad_nodes(exit::NODE_FAULT, "a"), ["a"]);
+    }
+
+    #[test]
+    fn a_node_is_bad_if_the_diagnosis_blames_it() {
+        for (fault, expected) in [(Some(Fault::Node), &["b"][..]), (Some(Fault::Job), &[]), (None, &[])] {
+            let mut state = multi_node();
+            let failure = Failure { host: Some("b".to_owned()), fault, ..Failure::default() };
+            state.attempts.push(attempt(Ending::RankFailed, Some(failure)));
+            assert_eq!(state.bad_nodes(1, "a"), expected);
+        }
+    }
+}

@@ -1,0 +1,62 @@
+//! What a placer tells this launcher, and what the launcher can ask of a scheduler.
+
+use super::assignment::{Assignment, Dispatch, Grant};
+use crate::facts::gpu::{Driver, Gpus};
+use crate::facts::slurm::Slurm;
+use crate::model::environment::Environment;
+use crate::model::finding::Finding;
+use crate::model::source::Sourced;
+use crate::request::Request;
+
+/// The program or person that started this launcher and the others of its job.
+pub trait Placer {
+    /// Decides this launcher's role, before any GPU is examined.
+    fn assign(&self, request: &Request, host_name: &str) -> Assignment;
+
+    /// Present if this placer also owns the nodes.
+    fn scheduler(&self) -> Option<&dyn Scheduler> {
+        None
+    }
+}
+
+pub trait Scheduler {
+    fn allocation(&self) -> Slurm;
+
+    /// A mask that leads to exactly the granted GPUs, if `mask` does not. `gpus` were seen under `mask`.
+    fn correct_mask(
+        &self,
+        grant: &Grant,
+        mask: Option<&Sourced<String>>,
+        gpus: &Gpus,
+    ) -> Option<MaskCorrection>;
+
+    /// Runs our own command line on each node, waits for it, and returns its exit code. Call this from the
+    /// main thread: the launchers are ended when the calling thread ends.
+    fn start_launchers(
+        &self,
+        dispatch: &Dispatch,
+        request: &Request,
+        warn: &mut dyn FnMut(Finding),
+    ) -> Result<u8, Finding>;
+
+    /// How to avoid these nodes, and the requeue to ask for after all output has been printed.
+    fn advise_on_bad_nodes(&self, request: &Request, nodes: &[String]) -> (Finding, Option<Requeue>);
+
+    /// The scheduler ends the job, and this process with it, right after this call.
+    fn requeue(&self, requeue: Requeue, environment: &Environment) -> Result<(), Finding>;
+}
+
+pub struct MaskCorrection {
+    pub mask: Sourced<String>,
+    /// What the driver shows under the new mask.
+    pub visible: Driver,
+    pub finding: Finding,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+#[must_use]
+pub struct Requeue {
+    pub(super) job_id: String,
+    /// The nodes to avoid, separated by commas.
+    pub(super) exclude: String,
+}

@@ -1,0 +1,82 @@
+//! SLURM as a placer and as a scheduler.
+//!
+//! [`job`] reads what SLURM tells us. [`script`] assigns the role of the only launcher in an allocation, and
+//! [`step`] that of a task of `srun`. [`commands`] runs `srun`, `scontrol` and `scancel`.
+
+mod commands;
+mod grant;
+pub mod job;
+mod nodes;
+mod script;
+mod share;
+mod step;
+
+use self::job::{Place, SlurmJob};
+use super::assignment::{Assignment, Dispatch, Grant, Role};
+use super::flags;
+use super::interface::{MaskCorrection, Placer, Requeue, Scheduler};
+use crate::facts::gpu::Gpus;
+use crate::facts::slurm::Slurm;
+use crate::model::environment::Environment;
+use crate::model::finding::{Finding, codes};
+use crate::model::source::Sourced;
+use crate::request::Request;
+
+codes! {
+    /// One of SLURM's variables is missing or malformed, so the job's nodes and tasks are not known.
+    /// Usually a container or wrapper passed on only some of them. Pass on every `SLURM_*` variable, or
+    /// unset `SLURM_JOB_ID` and describe the job with `--nnodes`, `--node-rank` and `--master-addr`.
+    UNREADABLE = "slurm-unreadable", Cluster, Job;
+}
+
+impl Placer for SlurmJob {
+    fn assign(&self, request: &Request, host_name: &str) -> Assignment {
+        let assignment = match (&self.unreadable, &self.place) {
+            (Some(problem), _) => flags::assign(request).with(UNREADABLE.error(
+                format!("this is SLURM job {}, but {problem}", self.job_id),
+                "pass on all of SLURM's variables, or `unset SLURM_JOB_ID` to launch without them",
+            )),
+            (None, Place::Task(step)) => step::assign(request, self, step),
+            (None, _) => script::assign(request, self, host_name),
+        };
+        let starts_workers = matches!(assignment.role, Role::SingleNode | Role::MultiNode(_));
+        Assignment { grant: Grant::of(request, self).filter(|_| starts_workers), ..assignment }
+    }
+
+    fn scheduler(&self) -> Option<&dyn Scheduler> {
+        Some(self)
+    }
+}
+
+impl Scheduler for SlurmJob {
+    fn allocation(&self) -> Slurm {
+        let Self { job_id, node, gpus_on_node, gpu_ids, cpus_on_node, .. } = self.clone();
+        Slurm { job_id, node, gpus_on_node, gpu_ids, cpus_on_node }
+    }
+
+    fn correct_mask(
+        &self,
+        grant: &Grant,
+        mask: Option<&Sourced<String>>,
+        gpus: &Gpus,
+    ) -> Option<MaskCorrection> {
+        grant::correct_mask(grant, mask, gpus)
+    }
+
+    fn start_launchers(
+        &self,
+        dispatch: &Dispatch,
+        request: &Request,
+        warn: &mut dyn FnMut(Finding),
+    ) -> Result<u8, Finding> {
+        commands::dispatch(dispatch, self, request, warn)
+    }
+
+    fn advise_on_bad_nodes(&self, request: &Request, nodes: &[String]) -> (Finding, Option<Requeue>) {
+        commands::after_node_fault(request, self, nodes)
+    }
+
+    fn requeue(&self, requeue: Requeue, environment: &Environment) -> Result<(), Finding> {
+        commands::requeue(requeue, environment)
+    }
+}
