@@ -1,4 +1,4 @@
-//! Feeds the parser that `FUZZ_PARSER` names. One binary serves all, as each would take minutes to build.
+//! Fuzzes the parser that `FUZZ_PARSER` names. All share one binary, because each build takes minutes.
 #![no_main]
 
 use std::sync::LazyLock;

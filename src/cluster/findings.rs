@@ -1,52 +1,53 @@
-//! What can go wrong with meeting, and with staying in touch.
+//! The findings about the rendezvous and about the connections between launchers.
 
 use std::time::Duration;
 
-use super::line::SILENCE;
-use super::wire::{Denial, VERSION};
+use super::protocol::wire::{Denial, VERSION};
+use super::transport::session::SILENCE_TIMEOUT;
 use crate::model::environment::TOKEN_VARIABLE;
 use crate::model::finding::{Finding, Severity, codes};
 use crate::placer::{RendezvousPlan, is_loopback};
 use crate::text::{count, listed};
 
 codes! {
-    /// Not every launcher of the job came to the roll call in time, so no worker was started. Run the
-    /// same command on every node, with the same endpoint and `--rdzv-id`, and read the output of those
-    /// that are named. `--rdzv-conf join_timeout=SECONDS` changes how long the others wait.
+    /// Not every launcher of the job joined the rendezvous in time, so no worker was started. Run the same
+    /// command on every node, with the same endpoint and `--rdzv-id`, and read the output of the nodes that
+    /// the message names. `--rdzv-conf join_timeout=SECONDS` changes how long the launchers wait.
     pub NODES_MISSING = "nodes-missing", Cluster, Job;
 
-    /// This launcher found no roll call at the endpoint: the name does not resolve, nothing listens, a
-    /// firewall is in the way, or another program answers. The endpoint must be an address of the node
-    /// with rank 0 that every node can reach, that node included.
+    /// This launcher found no rendezvous at the endpoint: the name does not resolve, nothing listens there,
+    /// a firewall blocks the port, or another program answers. The endpoint must be an address of the node
+    /// with rank 0. Every node must be able to reach it, including that node itself.
     pub ENDPOINT_UNREACHABLE = "endpoint-unreachable", Cluster, Job;
 
-    /// The launchers are to meet at a loopback address, which leads each node to itself. That works only
-    /// where all of them run on one machine. Scripts often end up with `localhost` when `scontrol` or
-    /// `hostname` failed in them. Give an address of the first node that the others can reach.
+    /// The rendezvous endpoint is a loopback address, so each node connects to itself. That works only if
+    /// all launchers run on one machine. A script often passes `localhost` because `scontrol` or `hostname`
+    /// failed in it. Give an address of the first node that the other nodes can reach.
     pub LOOPBACK_ENDPOINT = "loopback-endpoint", Cluster, Job;
 
-    /// A roll call answers at the endpoint, but it is not one that this launcher can join: it is another
-    /// job's, has another `GPULAUNCH_TOKEN`, expects another number of nodes, has already started, or is
-    /// held by a release of gpulaunch that speaks another protocol. That job is not disturbed.
+    /// There is a rendezvous at the endpoint, but this launcher cannot join it. It belongs to another job,
+    /// has another `GPULAUNCH_TOKEN`, expects another number of nodes, has already started its job, or is
+    /// run by a release of gpulaunch with another protocol version. The job at the endpoint is not
+    /// affected.
     pub TURNED_AWAY = "turned-away", Cluster, Job;
 
-    /// The launcher that hosts the roll call could not open its sockets. It needs the endpoint's port,
-    /// one more for torch's store, and an open file for each launcher.
+    /// The launcher that coordinates the rendezvous could not open its sockets. It needs the endpoint's
+    /// port, one more port for torch's store, and one open file for each launcher.
     pub CANNOT_HOST = "cannot-host", Cluster, Node;
 
-    /// Another node's launcher was killed or crashed, which ends the job on all nodes. Look on that node
-    /// for the out-of-memory killer (`dmesg`), an eviction, or a `kill -9`. If that launcher says
-    /// the same of this one, something between them reset the connection and let no new one through.
+    /// Another node's launcher was killed or crashed, which ends the job on all nodes. Check that node for
+    /// the out-of-memory killer (`dmesg`), an eviction, or a `kill -9`. If each of two launchers reports
+    /// that the other died, something in the network reset their connection and blocked new connections.
     pub LAUNCHER_LOST = "launcher-lost", Cluster, Node;
 
-    /// Nothing has come from another node's launcher for 20 seconds. The job goes on, since its own
-    /// traffic may use another network, and the launchers keep trying to reach each other. Until they
-    /// do, failures and signals do not cross, and the job cannot restart.
+    /// No message has arrived from another node's launcher for 20 seconds. The job continues, because its
+    /// own traffic may use another network, and the launchers keep trying to reconnect. Until they succeed,
+    /// failures and signals are not passed between them, and the job cannot restart.
     pub NODE_SILENT = "node-silent", Cluster, Node;
 }
 
-pub fn endpoint(meeting: &RendezvousPlan) -> String {
-    let (host, port) = (&meeting.host.value, meeting.port.value);
+pub fn endpoint(plan: &RendezvousPlan) -> String {
+    let (host, port) = (&plan.host.value, plan.port.value);
     if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
 }
 
@@ -54,13 +55,13 @@ pub fn seconds(time: Duration) -> String {
     format!("{:.0} s", time.as_secs_f64())
 }
 
-/// Why nobody else may be coming, where the endpoint is a loopback address.
-pub fn loopback(meeting: &RendezvousPlan, severity: Severity) -> Option<Finding> {
-    let host = &meeting.host;
+/// If the endpoint is a loopback address, that may be why launchers are missing.
+pub fn loopback(plan: &RendezvousPlan, severity: Severity) -> Option<Finding> {
+    let host = &plan.host;
     is_loopback(&host.value).then(|| {
         let message = format!(
-            "the launchers are to meet at {} (from {}), which no other machine can reach",
-            endpoint(meeting),
+            "the rendezvous endpoint is {} (from {}), which no other machine can reach",
+            endpoint(plan),
             host.source
         );
         let hint = "give every node the first node's address, with `--master-addr` or `--rdzv-endpoint`";
@@ -68,36 +69,37 @@ pub fn loopback(meeting: &RendezvousPlan, severity: Severity) -> Option<Finding>
     })
 }
 
-pub fn unreachable(meeting: &RendezvousPlan, severity: Severity, why: &str, waited: Duration) -> Finding {
-    let lead = if severity == Severity::Error { "found no roll call" } else { "waiting for the roll call" };
+pub fn unreachable(plan: &RendezvousPlan, severity: Severity, reason: &str, waited: Duration) -> Finding {
+    let prefix =
+        if severity == Severity::Error { "found no rendezvous" } else { "waiting for the rendezvous" };
     let message = format!(
-        "{lead} at {} (from {}) after {}: {why}",
-        endpoint(meeting),
-        meeting.host.source,
+        "{prefix} at {} (from {}) after {}: {reason}",
+        endpoint(plan),
+        plan.host.source,
         seconds(waited)
     );
-    let hint = match meeting.is_coordinator {
+    let hint = match plan.is_coordinator {
         Some(true) => "the endpoint must be an address of this node, which has rank 0",
-        Some(false) if meeting.placer.starts_all_launchers => {
-            "the first task of `srun` holds it: look above for why that task is late or has ended"
+        Some(false) if plan.placer.starts_all_launchers => {
+            "the first task of `srun` runs the rendezvous; the output above may show why it is late or has ended"
         }
         Some(false) => {
-            "start the node with rank 0, and see that this is its address and that the port is open"
+            "start the node with rank 0, and check that this is its address and that the port is open"
         }
         None => {
-            "start the node with that address and see that the port is open; if the address only forwards to \
-             a node, give that one `--rdzv-conf is_host=1`"
+            "start the node with that address and check that the port is open; if the address only forwards to \
+             a node, give that node `--rdzv-conf is_host=1`"
         }
     };
-    ENDPOINT_UNREACHABLE.at(severity, message, hint).about(&meeting.host.source)
+    ENDPOINT_UNREACHABLE.at(severity, message, hint).about(&plan.host.source)
 }
 
 pub fn not_an_address(text: &str) -> Finding {
     let message = format!("`--local-addr` is `{text}`, which is neither a host name nor an IP address");
-    ENDPOINT_UNREACHABLE.error(message, "give one address alone, or leave the option out")
+    ENDPOINT_UNREACHABLE.error(message, "give exactly one address, or leave the option out")
 }
 
-pub fn denied(meeting: &RendezvousPlan, denial: Denial) -> Finding {
+pub fn denied(plan: &RendezvousPlan, denial: Denial) -> Finding {
     let size =
         |min: u32, max: u32| if min == max { count(min, "node") } else { format!("{min} to {max} nodes") };
     let (what, hint) = match denial {
@@ -106,29 +108,29 @@ pub fn denied(meeting: &RendezvousPlan, denial: Denial) -> Finding {
             "give each job a port of its own, and all nodes of one job the same `--rdzv-id`".to_owned(),
         ),
         Denial::WrongToken => (
-            format!("does not share this launcher's {}", TOKEN_VARIABLE),
-            format!("set {} to the same value on every node", TOKEN_VARIABLE),
+            format!("has a different {TOKEN_VARIABLE} than this launcher"),
+            format!("set {TOKEN_VARIABLE} to the same value on every node"),
         ),
         Denial::OtherSize { min, max } => (
             format!(
-                "is for {}, and this launcher was told {}",
+                "is for {}, but this launcher was started for {}",
                 size(min, max),
-                size(meeting.min_launchers, meeting.max_launchers)
+                size(plan.min_launchers, plan.max_launchers)
             ),
             "give every node the same `--nnodes`, or each job a port of its own".to_owned(),
         ),
         Denial::Started => (
-            "is over: the job has started, and does not grow".to_owned(),
+            "is closed: the job has started, and no node can join later".to_owned(),
             "start all nodes together, or raise `--rdzv-conf last_call_timeout=SECONDS`".to_owned(),
         ),
     };
-    TURNED_AWAY.error(format!("the roll call at {} {what}", endpoint(meeting)), hint)
+    TURNED_AWAY.error(format!("the rendezvous at {} {what}", endpoint(plan)), hint)
 }
 
-pub fn other_version(meeting: &RendezvousPlan, theirs: u32) -> Finding {
+pub fn other_version(plan: &RendezvousPlan, theirs: u32) -> Finding {
     let message = format!(
-        "the roll call at {} speaks protocol {theirs}, and this gpulaunch speaks {VERSION}",
-        endpoint(meeting)
+        "the rendezvous at {} uses protocol version {theirs}, but this gpulaunch uses version {VERSION}",
+        endpoint(plan)
     );
     TURNED_AWAY.error(message, "install the same release of gpulaunch on every node")
 }
@@ -136,17 +138,17 @@ pub fn other_version(meeting: &RendezvousPlan, theirs: u32) -> Finding {
 pub fn lost(names: &[String]) -> Finding {
     LAUNCHER_LOST.error(
         format!("the launcher on {} died", listed(names)),
-        "look there for the out-of-memory killer (`dmesg`), an eviction or a `kill -9`",
+        "check that node for the out-of-memory killer (`dmesg`), an eviction or a `kill -9`",
     )
 }
 
 pub fn silent(names: &[String]) -> Finding {
     NODE_SILENT.warning(
-        format!("nothing heard from {} for {}; the job goes on", listed(names), seconds(SILENCE)),
-        "if the job has stalled too, look at that node and its network",
+        format!("no message from {} for {}; the job continues", listed(names), seconds(SILENCE_TIMEOUT)),
+        "if the job has stalled too, check that node and its network",
     )
 }
 
-pub fn back(names: &[String]) -> Finding {
-    NODE_SILENT.note(format!("in touch with {} again", listed(names)), "")
+pub fn reconnected(names: &[String]) -> Finding {
+    NODE_SILENT.note(format!("connected to {} again", listed(names)), "")
 }

@@ -1,36 +1,29 @@
-//! The roll call between the launchers of one job, and the link that they keep afterwards.
+//! The rendezvous of a job's launchers, and the connections that they keep afterwards.
 //!
-//! One launcher hosts the meeting on a thread of its own. Every launcher, that one too, is a guest
-//! that dials the endpoint, so there is one path for all.
+//! One launcher runs the coordinator on a separate thread. Every launcher, including that one, runs a
+//! client that connects to the endpoint, so all launchers use the same code path.
 //!
-//! | layer | host | guest |
+//! | module | job | imports |
 //! |---|---|---|
-//! | the job: who starts, stops and reports | `host/` | `guest/` |
-//! | who is on the line, and whether still | `switchboard`, `line` | `line`, `dial` |
-//! | bytes | `wire`, `message`, `token`, `trim`, `skew` | the same |
-//! | sockets and threads | `net`, `serve` | `net`, `link` |
+//! | `protocol` | the messages, their encoding and the authentication | |
+//! | `transport` | sockets, and sessions that continue after a reconnection | `protocol` |
+//! | `findings` | the errors and warnings of both sides | the above |
+//! | `coordinator` | decides which launchers start, when all stop, and which one reports | the above |
+//! | `client` | one launcher's side; starts the coordinator if necessary | the above |
 //!
-//! Only `net`, `dial`, `serve` and `link` have effects. The rest are given the time.
+//! Only `transport::sockets`, `coordinator::server`, `client::connector` and `client::handle` do I/O.
+//! The other code gets the time as an argument, so `tests` can simulate a whole cluster.
 
-mod dial;
+mod client;
+mod coordinator;
 mod findings;
 #[cfg(fuzzing)]
 pub mod fuzzing;
-mod guest;
-mod host;
-mod line;
-mod link;
-mod message;
-mod net;
-mod serve;
-mod skew;
-mod switchboard;
+mod protocol;
 #[cfg(test)]
 mod tests;
-mod token;
-mod trim;
-mod wire;
+mod transport;
 
-pub use guest::ClusterEvent;
-pub use link::{ClientSender, ClusterClient};
-pub use message::ToCoordinator;
+pub use client::event::ClusterEvent;
+pub use client::handle::{ClientSender, ClusterClient};
+pub use protocol::message::ToCoordinator;

@@ -1,4 +1,4 @@
-//! The ways into our parsers for `fuzz/run`. None may panic, hang or grow without bound.
+//! The parsers' entry points for `fuzz/run`. No input may cause a panic, a hang or unlimited memory use.
 
 use std::path::Path;
 
@@ -16,13 +16,17 @@ pub const PARSERS: [(&str, Parser); 5] = [
     ("hosts", hosts),
     ("config", config),
     ("log", log),
-    ("roll_call", cluster::fuzzing::play),
+    ("protocol", cluster::fuzzing::play),
 ];
 
 fn mask(bytes: &[u8]) {
     let text = String::from_utf8_lossy(bytes);
     let meant = mask::meant(&text);
-    assert_eq!(mask::read(&join(&meant, ",")).entries, meant, "the driver must read a correction as meant");
+    assert_eq!(
+        mask::read(&join(&meant, ",")).entries,
+        meant,
+        "the driver must read a corrected mask as the intended GPUs"
+    );
     assert!(mask::shows_among(&text, 8) <= 8);
 }
 
@@ -52,6 +56,9 @@ fn log(bytes: &[u8]) {
     if let Ok(Some(failure)) = diagnose::log(bytes) {
         let text = report::without_colour(&report::failure::text(&failure));
         assert!(text.lines().count() <= 20, "the report is too long");
-        assert!(!text.chars().any(|c| c.is_control() && c != '\n'), "the report can drive a terminal");
+        assert!(
+            !text.chars().any(|c| c.is_control() && c != '\n'),
+            "the report contains a control character"
+        );
     }
 }

@@ -1,15 +1,16 @@
-"""Tasks of `srun` share one log, so one of them speaks. SLURM's variables are made up here."""
+"""Tasks of `srun` share one log, so only one of them prints. These tests set SLURM's variables by hand."""
 
 import json
 import socket
 
+from nodes.fake_clock import FakeClock
 from support.driver import standin
 
 HOSTS = ["localhost", "node-b", "node-c"]
 
 
 def task(job, number, nodes=3):
-    """The held port serves as a job number that no test beside this one has."""
+    """The reserved port is used as the job id, because no concurrent test has the same number."""
     variables = {"JOB_ID": job.port, "STEP_ID": 0, "NODEID": number, "PROCID": number, "LOCALID": 0}
     variables.update(dict.fromkeys(["NNODES", "JOB_NUM_NODES", "STEP_NUM_NODES", "STEP_NUM_TASKS"], nodes))
     variables.update(dict.fromkeys(["JOB_NODELIST", "STEP_NODELIST"], ",".join(HOSTS[:nodes])))
@@ -28,7 +29,7 @@ def log(job):
     return "".join(node.output for node in job.nodes)
 
 
-def test_what_all_nodes_find_is_said_once(job):
+def test_a_finding_of_all_nodes_is_printed_once(job):
     job.finish()
     srun(job, env={"CUDA_LAUNCH_BLOCKING": "1"})
     assert job.exits() == [0, 0, 0]
@@ -51,22 +52,25 @@ def test_a_failure_is_reported_once(job):
     assert log(job).count("rank 2 on node-c") == 1
 
 
-def test_the_hosts_death_is_reported_once(job):
-    srun(job)
+def test_a_dead_coordinator_is_reported_once(job):
+    clock = FakeClock(job.box)
+    srun(job, env=clock.env)
     job.workers(3)
     job.nodes[0].process.kill()
+    job.nodes[0].exit()
+    clock.advance(3, job.nodes[1:])
     assert job.exits()[1:] == [69, 69]
     assert log(job).count("the launcher on localhost died") == 1
 
 
-def test_the_missing_are_named_by_host(job):
+def test_missing_nodes_are_named_by_host(job):
     for number in (0, 2):
         job.start("--rdzv-conf=timeout=5", env=task(job, number))
     assert job.exits() == [78, 78]
-    assert log(job).count("node-b did not come") == 1
+    assert log(job).count("node-b did not join") == 1
 
 
-def test_check_answers_once_for_all_nodes(job):
+def test_check_prints_one_report_for_all_nodes(job):
     srun(job, "check", "--format=json", faults={2: {"init": 802}})
     assert job.exits() == [69, 69, 69]
     report = json.loads(log(job))
@@ -86,7 +90,7 @@ def test_smoke_runs_one_all_reduce_over_all_nodes(job):
     assert log(job).count("verified on 2 ranks") == 1
 
 
-def test_a_port_that_we_chose_is_given_up_when_taken(job):
+def test_another_port_is_used_if_the_default_port_is_taken(job):
     plan = job.box.run("--dry-run", "--format=json", "worker.py", env={**standin(1), **task(job, 0)})
     first_choice = int(json.loads(plan.stdout)["workers"][0]["variables"]["MASTER_PORT"])
     job.finish()

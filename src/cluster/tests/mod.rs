@@ -1,20 +1,22 @@
-//! The real guests and the real host, with the wires and the clock in the test's hands.
+//! A simulated cluster: the real clients and the real coordinator, with a network and a clock that the test
+//! controls.
 
 mod attempts;
-mod intruders;
-mod musters;
+mod bad_input;
+mod rendezvous;
 
 use std::net::IpAddr;
 use std::time::{Duration, SystemTime};
 
-use super::guest::{Action, ClusterEvent, Guest};
-use super::host::Terms;
-use super::line::Now;
-use super::message::{Refusal, ToCoordinator};
-use super::net::{Connection, Origin, TICK};
-use super::switchboard::{Order, Switchboard};
-use super::token::{Challenge, Side, Token};
-use super::wire::{self, Answer, Decoder, Hello};
+use super::client::event::{ClientAction, ClusterEvent};
+use super::client::machine::ClientMachine;
+use super::coordinator::config::CoordinatorConfig;
+use super::coordinator::connections::{Coordinator, SocketCommand};
+use super::protocol::message::{Refusal, ToCoordinator};
+use super::protocol::token::{Challenge, ProofSide, Token};
+use super::protocol::wire::{self, ClientHello, Decoder, HandshakeReply};
+use super::transport::session::Now;
+use super::transport::sockets::{ConnectionId, ConnectionOrigin, TICK};
 use crate::launch::restart;
 use crate::model::attempt::{AttemptResults, Conclusion, Decision};
 use crate::model::failure::Failure;
@@ -26,7 +28,7 @@ use crate::model::source::Source;
 use crate::placer::RendezvousPlan;
 use crate::plan::Placement;
 
-fn meeting(min_launchers: u32, max_launchers: u32) -> RendezvousPlan {
+fn plan(min_launchers: u32, max_launchers: u32) -> RendezvousPlan {
     RendezvousPlan {
         host: Source::flag("--rdzv-endpoint").gave("head".to_owned()),
         port: Source::Default.gave(29400),
@@ -52,84 +54,97 @@ fn under_srun(hosts: &[&str]) -> RendezvousPlan {
     RendezvousPlan {
         placer: crate::placer::PlacerProperties::SRUN,
         expected_hosts,
-        ..meeting(launchers, launchers)
+        ..plan(launchers, launchers)
     }
 }
 
-fn entry(host: &str, workers: u32) -> NodeInfo {
+fn node(host: &str, workers: u32) -> NodeInfo {
     let gpu = |index| GpuInfo { uuid: format!("GPU-{host}-{index}"), model: "H100".to_owned() };
     let gpus = (0..workers).map(gpu).collect();
     NodeInfo { host: host.to_owned(), workers, gpus, store_port: Some(4000), ..NodeInfo::default() }
 }
 
-fn ranked(rank: u32, entry: NodeInfo) -> NodeInfo {
-    NodeInfo { rank: Some(Source::flag("--node-rank").gave(rank)), ..entry }
+fn ranked(rank: u32, node: NodeInfo) -> NodeInfo {
+    NodeInfo { rank: Some(Source::flag("--node-rank").gave(rank)), ..node }
 }
 
-struct Launcher {
-    guest: Guest,
-    connection: Option<Connection>,
-    /// Whether bytes pass between it and the host.
-    is_linked: bool,
+struct SimulatedLauncher {
+    client: ClientMachine,
+    connection: Option<ConnectionId>,
+    /// Whether the network between this launcher and the coordinator works.
+    has_network: bool,
     clock_ahead: Duration,
     events: Vec<ClusterEvent>,
 }
 
-/// Launcher 0 hosts.
-struct Job {
-    meeting: RendezvousPlan,
-    board: Switchboard,
-    launchers: Vec<Launcher>,
-    ran: Duration,
+/// Launcher 0 is the coordinator.
+struct SimulatedJob {
+    plan: RendezvousPlan,
+    coordinator: Coordinator,
+    launchers: Vec<SimulatedLauncher>,
+    elapsed: Duration,
     connections: u64,
-    /// What the host did besides talking to launchers.
-    other_orders: Vec<Order>,
+    /// The coordinator's commands that were not delivered to a launcher.
+    other_commands: Vec<SocketCommand>,
 }
 
-impl Job {
-    fn new(meeting: RendezvousPlan) -> Self {
-        let terms =
-            Terms { meeting: meeting.clone(), policy: FindingPolicy::default(), own: id(0), door: None };
-        let board = Switchboard::new(terms, Token::default());
-        let (launchers, other_orders) = (Vec::new(), Vec::new());
-        Self { meeting, board, launchers, ran: Duration::ZERO, connections: 0, other_orders }
+impl SimulatedJob {
+    fn new(plan: RendezvousPlan) -> Self {
+        let config = CoordinatorConfig {
+            plan: plan.clone(),
+            policy: FindingPolicy::default(),
+            own_id: id(0),
+            reconnect_port: None,
+        };
+        let coordinator = Coordinator::new(config, Token::default());
+        let (launchers, other_commands) = (Vec::new(), Vec::new());
+        Self { plan, coordinator, launchers, elapsed: Duration::ZERO, connections: 0, other_commands }
     }
 
-    fn of(meeting: RendezvousPlan, entries: impl IntoIterator<Item = NodeInfo>) -> Self {
-        let mut job = Self::new(meeting);
-        entries.into_iter().for_each(|entry| job.join(entry));
+    fn of(plan: RendezvousPlan, nodes: impl IntoIterator<Item = NodeInfo>) -> Self {
+        let mut job = Self::new(plan);
+        nodes.into_iter().for_each(|node| job.join(node));
         job
     }
 
     /// Hosts `n0`, `n1` and so on, with two workers each.
-    fn running(meeting: RendezvousPlan) -> Self {
-        let entries = (0..meeting.max_launchers).map(|number| entry(&format!("n{number}"), 2));
-        Self::of(meeting, entries)
+    fn running(plan: RendezvousPlan) -> Self {
+        let nodes = (0..plan.max_launchers).map(|number| node(&format!("n{number}"), 2));
+        Self::of(plan, nodes)
     }
 
     fn now(&self) -> Now {
-        Now { ran: self.ran, wall: SystemTime::UNIX_EPOCH + Duration::from_secs(1 << 30) + self.ran }
+        Now {
+            elapsed: self.elapsed,
+            wall: SystemTime::UNIX_EPOCH + Duration::from_secs(1 << 30) + self.elapsed,
+        }
     }
 
     fn now_on(&self, who: usize) -> Now {
         Now { wall: self.now().wall + self.launchers[who].clock_ahead, ..self.now() }
     }
 
-    fn join(&mut self, entry: NodeInfo) {
-        let guest = Guest::new(self.meeting.clone(), None);
+    fn join(&mut self, node: NodeInfo) {
+        let client = ClientMachine::new(self.plan.clone(), None);
         let (clock_ahead, events) = (Duration::ZERO, Vec::new());
-        self.launchers.push(Launcher { guest, connection: None, is_linked: true, clock_ahead, events });
-        self.muster(self.launchers.len() - 1, entry);
+        self.launchers.push(SimulatedLauncher {
+            client,
+            connection: None,
+            has_network: true,
+            clock_ahead,
+            events,
+        });
+        self.send_join(self.launchers.len() - 1, node);
     }
 
-    fn muster(&mut self, who: usize, entry: NodeInfo) {
-        self.say(who, ToCoordinator::Muster { entry: entry.into(), patience: self.meeting.join_timeout });
+    fn send_join(&mut self, who: usize, node: NodeInfo) {
+        self.send(who, ToCoordinator::Join { node: node.into(), timeout: self.plan.join_timeout });
     }
 
-    fn say(&mut self, who: usize, message: ToCoordinator) {
+    fn send(&mut self, who: usize, message: ToCoordinator) {
         let now = self.now_on(who);
-        self.launchers[who].guest.say(message, now);
-        self.settle();
+        self.launchers[who].client.submit(message, now);
+        self.deliver_all();
     }
 
     /// The launcher's first worker has ended with `code`.
@@ -147,134 +162,139 @@ impl Job {
             last_stdout: None,
             error_file: None,
         };
-        self.say(who, ended(Outcome { ending, ranks: vec![end] }, may_restart));
+        self.send(who, ended(Outcome { ending, ranks: vec![end] }, may_restart));
     }
 
     /// Both ends see the connection close.
     fn reset(&mut self, who: usize) {
         let now = self.now();
         if let Some(connection) = self.launchers[who].connection.take() {
-            self.board.closed(connection, now);
-            self.launchers[who].guest.closed(now);
+            self.coordinator.closed(connection, now);
+            self.launchers[who].client.closed(now);
         }
     }
 
     fn kill(&mut self, who: usize) {
         let affected = if who == 0 { 0..self.launchers.len() } else { who..who + 1 };
         for one in affected {
-            self.launchers[one].is_linked = false;
+            self.launchers[one].has_network = false;
             self.reset(one);
         }
     }
 
     fn wait(&mut self, seconds: u64) {
-        let until = self.ran + Duration::from_secs(seconds);
-        while self.ran < until {
-            self.ran += TICK;
-            self.board.tick(self.now());
+        let until = self.elapsed + Duration::from_secs(seconds);
+        while self.elapsed < until {
+            self.elapsed += TICK;
+            self.coordinator.tick(self.now());
             for who in 0..self.launchers.len() {
                 let now = self.now_on(who);
-                self.launchers[who].guest.tick(now);
+                self.launchers[who].client.tick(now);
             }
-            self.settle();
+            self.deliver_all();
         }
     }
 
-    fn accept(&mut self, who: usize) -> Connection {
+    fn accept(&mut self, who: usize) -> ConnectionId {
         self.connections += 1;
         let address = IpAddr::from([10, 0, 0, who as u8]);
-        let connection = Connection(self.connections);
-        self.board.accepted(connection, Origin { address, is_this_machine: who == 0 }, [7; 16], self.now());
+        let connection = ConnectionId(self.connections);
+        self.coordinator.accepted(
+            connection,
+            ConnectionOrigin { address, is_this_machine: who == 0 },
+            [7; 16],
+            self.now(),
+        );
         connection
     }
 
-    fn hello(&self, who: usize, returning: bool) -> Hello {
-        let RendezvousPlan { job_key, min_launchers, max_launchers, .. } = self.meeting.clone();
-        let challenge = Challenge { host: &[7; 16], guest: &[8; 16], job_key: &job_key };
-        let proof = Token::default().prove(Side::Guest, &challenge);
-        Hello {
+    fn hello(&self, who: usize, is_reconnecting: bool) -> ClientHello {
+        let RendezvousPlan { job_key, min_launchers, max_launchers, .. } = self.plan.clone();
+        let challenge = Challenge { coordinator: &[7; 16], client: &[8; 16], job_key: &job_key };
+        let proof = Token::default().prove(ProofSide::Client, &challenge);
+        ClientHello {
             job_key,
             launchers: (min_launchers, max_launchers),
             id: id(who),
-            returning,
+            is_reconnecting,
             nonce: [8; 16],
             proof,
         }
     }
 
-    /// The handshake. What followed the answer is left for [`Self::settle`].
-    fn call(&mut self, who: usize, hello: &Hello) -> (Connection, Answer) {
+    /// Performs the handshake. Bytes that follow the reply are left for [`Self::deliver_all`].
+    fn handshake(&mut self, who: usize, hello: &ClientHello) -> (ConnectionId, HandshakeReply) {
         let connection = self.accept(who);
-        self.board.orders.pop();
-        self.board.received(connection, &wire::encode(hello), self.now());
-        let sent = self.board.orders.iter_mut().find_map(|order| match order {
-            Order::Send(to, bytes) if *to == connection => Some(bytes),
+        self.coordinator.commands.pop();
+        self.coordinator.received(connection, &wire::encode(hello), self.now());
+        let sent = self.coordinator.commands.iter_mut().find_map(|command| match command {
+            SocketCommand::Send(to, bytes) if *to == connection => Some(bytes),
             _ => None,
         });
         let (bytes, mut decoder) = (sent.unwrap(), Decoder::default());
         decoder.feed(bytes);
-        let answer = decoder.next(wire::HANDSHAKE_LIMIT).unwrap().unwrap();
-        bytes.drain(..wire::encode(&answer).len());
-        (connection, answer)
+        let reply = decoder.next(wire::HANDSHAKE_LIMIT).unwrap().unwrap();
+        bytes.drain(..wire::encode(&reply).len());
+        (connection, reply)
     }
 
-    fn settle(&mut self) {
+    fn deliver_all(&mut self) {
         loop {
-            (0..self.launchers.len()).for_each(|who| self.serve(who));
-            let orders = std::mem::take(&mut self.board.orders);
-            if orders.is_empty() && self.launchers.iter().all(|one| one.guest.actions.is_empty()) {
+            (0..self.launchers.len()).for_each(|who| self.run_client(who));
+            let commands = std::mem::take(&mut self.coordinator.commands);
+            if commands.is_empty() && self.launchers.iter().all(|one| one.client.actions.is_empty()) {
                 return;
             }
-            orders.into_iter().for_each(|order| self.obey(order));
+            commands.into_iter().for_each(|command| self.execute(command));
         }
     }
 
-    fn serve(&mut self, who: usize) {
+    fn run_client(&mut self, who: usize) {
         let now = self.now_on(who);
-        for action in std::mem::take(&mut self.launchers[who].guest.actions) {
+        for action in std::mem::take(&mut self.launchers[who].client.actions) {
             let launcher = &mut self.launchers[who];
-            match (action, launcher.connection.filter(|_| launcher.is_linked)) {
-                (Action::Send(bytes), Some(connection)) => {
-                    self.board.received(connection, &bytes, self.now())
+            match (action, launcher.connection.filter(|_| launcher.has_network)) {
+                (ClientAction::Send(bytes), Some(connection)) => {
+                    self.coordinator.received(connection, &bytes, self.now())
                 }
-                (Action::HangUp, Some(connection)) => self.board.closed(connection, now),
-                (Action::Tell(ClusterEvent::Decide(gathered)), _) => {
-                    let failed = gathered.outcome.ranks.iter().filter(|end| !end.status.is_success());
+                (ClientAction::Disconnect, Some(connection)) => self.coordinator.closed(connection, now),
+                (ClientAction::Emit(ClusterEvent::Decide(results)), _) => {
+                    let failed = results.outcome.ranks.iter().filter(|end| !end.status.is_success());
                     let first = failed.min_by_key(|end| end.ended);
                     let exit_code = first.map_or(0, |end| end.status.exit_code());
                     let failure = first.map(|end| Failure { rank: Some(end.rank), ..Failure::default() });
-                    let restart = restart::is_due(0, &gathered, failure.as_ref());
+                    let restart = restart::is_due(0, &results, failure.as_ref());
                     launcher
-                        .guest
-                        .say(ToCoordinator::Decided(Decision { exit_code, failure, restart }.into()), now);
+                        .client
+                        .submit(ToCoordinator::Decided(Decision { exit_code, failure, restart }.into()), now);
                 }
-                (Action::Tell(event), _) => launcher.events.push(event),
-                (Action::Send(_) | Action::HangUp, None) => {}
+                (ClientAction::Emit(event), _) => launcher.events.push(event),
+                (ClientAction::Send(_) | ClientAction::Disconnect, None) => {}
             }
         }
         let launcher = &self.launchers[who];
-        if launcher.is_linked && launcher.guest.wants_connection() {
-            let hello = self.hello(who, launcher.guest.way_back().is_some());
-            if let (connection, Answer::Welcome { .. }) = self.call(who, &hello) {
+        if launcher.has_network && launcher.client.wants_connection() {
+            let hello = self.hello(who, launcher.client.reconnect_port().is_some());
+            if let (connection, HandshakeReply::Accepted { .. }) = self.handshake(who, &hello) {
                 self.launchers[who].connection = Some(connection);
-                self.launchers[who].guest.connected(now);
+                self.launchers[who].client.connected(now);
             } else {
-                self.launchers[who].is_linked = false;
+                self.launchers[who].has_network = false;
             }
         }
     }
 
-    fn obey(&mut self, order: Order) {
-        let on = |connection: &Connection| {
-            self.launchers.iter().position(|one| one.is_linked && one.connection == Some(*connection))
+    fn execute(&mut self, command: SocketCommand) {
+        let on = |connection: &ConnectionId| {
+            self.launchers.iter().position(|one| one.has_network && one.connection == Some(*connection))
         };
-        match &order {
-            Order::Send(connection, bytes) if let Some(who) = on(connection) => {
+        match &command {
+            SocketCommand::Send(connection, bytes) if let Some(who) = on(connection) => {
                 let now = self.now_on(who);
-                self.launchers[who].guest.received(bytes, now);
+                self.launchers[who].client.received(bytes, now);
             }
-            Order::Close(connection) if let Some(who) = on(connection) => self.reset(who),
-            _ => self.other_orders.push(order),
+            SocketCommand::Close(connection) if let Some(who) = on(connection) => self.reset(who),
+            _ => self.other_commands.push(command),
         }
     }
 
@@ -298,15 +318,15 @@ impl Job {
         self.last(who, |event| if let ClusterEvent::Refused(refusal) = event { Some(refusal) } else { None })
     }
 
-    fn verdict(&self, who: usize) -> Option<&Conclusion> {
+    fn conclusion(&self, who: usize) -> Option<&Conclusion> {
         self.last(
             who,
-            |event| if let ClusterEvent::Conclusion(verdict) = event { Some(verdict) } else { None },
+            |event| if let ClusterEvent::Conclusion(conclusion) = event { Some(conclusion) } else { None },
         )
     }
 
-    fn count(&self, who: usize, is_it: impl Fn(&ClusterEvent) -> bool) -> usize {
-        self.launchers[who].events.iter().filter(|event| is_it(event)).count()
+    fn count(&self, who: usize, is_match: impl Fn(&ClusterEvent) -> bool) -> usize {
+        self.launchers[who].events.iter().filter(|event| is_match(event)).count()
     }
 
     fn each<T>(&self, of: impl Fn(&Self, usize) -> T) -> Vec<T> {
@@ -318,7 +338,7 @@ impl Job {
     }
 
     /// Every finding that the launcher was given, as `code: message`.
-    fn heard(&self, who: usize) -> Vec<String> {
+    fn findings(&self, who: usize) -> Vec<String> {
         fn findings(event: &ClusterEvent) -> &[Finding] {
             match event {
                 ClusterEvent::Notice(finding) => std::slice::from_ref(finding),

@@ -1,0 +1,51 @@
+//! The values that the client's state machine exchanges with the launcher and the socket loop.
+
+use crate::cluster::protocol::message::Refusal;
+use crate::model::attempt::{AttemptResults, Conclusion};
+use crate::model::finding::Finding;
+use crate::model::node::RendezvousSummary;
+use crate::model::stacks::{RankStack, StackReason};
+use crate::plan::Placement;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum ClusterEvent {
+    Notice(Finding),
+    Start(Placement, RendezvousSummary),
+    Refused(Refusal),
+    /// This launcher should run the coordinator, but another program has the endpoint's port.
+    PortTaken,
+    /// The attempt has failed on another node.
+    Stop,
+    /// Another launcher received this signal while this launcher's workers were running.
+    Signal(i32),
+    /// The launcher must reply with `ToCoordinator::Stacks`.
+    CollectStacks(StackReason),
+    /// The stacks of all ranks, for the launcher that prints the report.
+    Stacks(StackReason, Vec<RankStack>),
+    /// The launcher must reply with `ToCoordinator::Decided`.
+    Decide(AttemptResults),
+    Conclusion(Conclusion),
+}
+
+/// Why no connection could be made.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum ConnectError {
+    /// A later try may succeed.
+    Unreachable(String),
+    Fatal(Box<Finding>),
+    /// This launcher should run the coordinator, but another program has the port.
+    PortTaken,
+}
+
+impl From<Finding> for ConnectError {
+    fn from(finding: Finding) -> Self {
+        Self::Fatal(Box::new(finding))
+    }
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum ClientAction {
+    Send(Vec<u8>),
+    Disconnect,
+    Emit(ClusterEvent),
+}

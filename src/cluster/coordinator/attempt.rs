@@ -1,0 +1,358 @@
+//! The coordinator's state for one attempt, from the start to the conclusion.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::time::Duration;
+
+use super::config::{CoordinatorConfig, LauncherId};
+use super::outbox::Outbox;
+use super::start::RankAssignment;
+use crate::cluster::findings;
+use crate::cluster::protocol::message::{ToClient, ToCoordinator};
+use crate::cluster::transport::session::{ContactChange, RECONNECT_TIMEOUT};
+use crate::model::attempt::{AttemptResults, Conclusion, Decision};
+use crate::model::finding::Finding;
+use crate::model::outcome::{Ending, Outcome, RankEnd};
+use crate::model::stacks::{RankStack, RankState, StackReason};
+
+/// A signal from a scheduler reaches all nodes within this time.
+const SAME_SIGNAL_WITHIN: Duration = Duration::from_secs(5);
+const STACKS_WAIT: Duration = Duration::from_secs(15);
+/// When a launcher dies, ranks on other nodes may fail this long before its death is detected.
+const DEATH_DETECTED_WITHIN: Duration = RECONNECT_TIMEOUT.saturating_add(Duration::from_secs(1));
+
+#[derive(Debug)]
+struct Participant {
+    assignment: RankAssignment,
+    is_reachable: bool,
+    is_quiet: bool,
+    has_ended: bool,
+}
+
+impl Participant {
+    fn is_awaited(&self) -> bool {
+        self.is_reachable && !self.has_ended
+    }
+}
+
+/// Reports of one signal that arrive close together. Several launchers may report the same signal, which
+/// must be relayed only once. A second report from the same launcher is a new signal.
+#[derive(Debug, Default)]
+struct SignalReports {
+    ends: Duration,
+    relayed: u32,
+    seen: HashMap<LauncherId, u32>,
+}
+
+#[derive(Debug)]
+struct StackCollection {
+    requester: LauncherId,
+    deadline: Duration,
+    awaited: HashSet<LauncherId>,
+    reason: StackReason,
+    stacks: Vec<RankStack>,
+}
+
+pub enum AfterAttempt {
+    /// With the launchers in rank order, and their names.
+    Restart(Vec<(LauncherId, String)>),
+    JobOver,
+}
+
+#[derive(Debug, Default)]
+pub struct CoordinatedAttempt {
+    participants: Vec<Participant>,
+    indices: HashMap<LauncherId, usize>,
+    /// How many launchers are reachable and still have workers.
+    awaited: usize,
+    /// How many launchers have workers that may be writing output. An unreachable launcher counts.
+    not_quiet: usize,
+    /// What ended the attempt, and when.
+    cause: Option<(Ending, Duration)>,
+    is_stopping: bool,
+    max_restarts: u32,
+    lost: Vec<String>,
+    launcher_error: Option<Finding>,
+    ranks: Vec<RankEnd>,
+    signal_reports: BTreeMap<i32, SignalReports>,
+    collection: Option<StackCollection>,
+    is_deciding: bool,
+    decision: Option<Box<Decision>>,
+}
+
+impl CoordinatedAttempt {
+    pub fn new(assignments: Vec<RankAssignment>) -> Self {
+        let indices =
+            assignments.iter().enumerate().map(|(index, assignment)| (assignment.id, index)).collect();
+        let participant =
+            |assignment| Participant { assignment, is_reachable: true, is_quiet: false, has_ended: false };
+        let participants: Vec<_> = assignments.into_iter().map(participant).collect();
+        Self {
+            awaited: participants.len(),
+            not_quiet: participants.len(),
+            participants,
+            indices,
+            max_restarts: u32::MAX,
+            ..Self::default()
+        }
+    }
+
+    fn ids(&self) -> impl Iterator<Item = &LauncherId> {
+        self.participants.iter().map(|participant| &participant.assignment.id)
+    }
+
+    /// Changes a participant and updates the two counts.
+    fn update(&mut self, index: usize, change: impl FnOnce(&mut Participant)) {
+        let counts = |participant: &Participant| {
+            let may_be_writing = !(participant.has_ended || participant.is_reachable && participant.is_quiet);
+            (usize::from(participant.is_awaited()), usize::from(may_be_writing))
+        };
+        let participant = &mut self.participants[index];
+        let before = counts(participant);
+        change(participant);
+        let after = counts(participant);
+        self.awaited = self.awaited + after.0 - before.0;
+        self.not_quiet = self.not_quiet + after.1 - before.1;
+    }
+
+    pub fn handle_message(
+        &mut self,
+        id: LauncherId,
+        message: ToCoordinator,
+        now: Duration,
+        config: &CoordinatorConfig,
+        outbox: &mut Outbox,
+    ) {
+        let Some(&index) = self.indices.get(&id) else { return };
+        let was_writing = self.not_quiet > 0;
+        match message {
+            ToCoordinator::Failing { hung } => {
+                self.fail(if hung { Ending::Hung } else { Ending::RankFailed }, now, outbox)
+            }
+            ToCoordinator::Signal { number, stops } => self.relay(id, number, stops, now, outbox),
+            ToCoordinator::Quiet(is_quiet) => {
+                self.update(index, |participant| participant.is_quiet = is_quiet)
+            }
+            ToCoordinator::WantStacks(reason) => self.collect(id, reason, now, outbox),
+            ToCoordinator::Stacks(ranks) => {
+                if let Some(collection) = &mut self.collection
+                    && collection.awaited.remove(&id)
+                {
+                    let own = &self.participants[index].assignment.ranks;
+                    collection.stacks.extend(ranks.into_iter().filter(|stack| own.contains(&stack.rank)));
+                }
+            }
+            ToCoordinator::Ended(results) if !self.participants[index].has_ended => {
+                self.launcher_error = self.launcher_error.take().or(results.errors.into_iter().next());
+                self.max_restarts = self.max_restarts.min(results.max_restarts);
+                self.is_stopping |= results.is_stopping;
+                self.end(index, results.outcome, now, outbox);
+                if id == config.own_id {
+                    outbox.send_to(self.ids(), &ToClient::CoordinatorEnded);
+                }
+            }
+            ToCoordinator::Decided(decision) if self.is_deciding && id == config.own_id => {
+                self.decision = Some(decision)
+            }
+            ToCoordinator::Join { .. } | ToCoordinator::Ended { .. } | ToCoordinator::Decided(_) => {}
+        }
+        if was_writing && self.not_quiet == 0 && self.awaited > 0 && self.cause.is_none() {
+            self.collect(config.own_id, StackReason::Silence, now, outbox);
+        }
+    }
+
+    pub fn handle_contact_change(
+        &mut self,
+        ids: &[LauncherId],
+        change: ContactChange,
+        now: Duration,
+        config: &CoordinatorConfig,
+        outbox: &mut Outbox,
+    ) {
+        let mut names = Vec::new();
+        for id in ids {
+            let Some(&index) = self.indices.get(id) else { continue };
+            self.update(index, |participant| participant.is_reachable = change == ContactChange::Returned);
+            let participant = &self.participants[index];
+            names.extend((!participant.has_ended).then(|| participant.assignment.name.clone()));
+        }
+        let notice = match change {
+            _ if names.is_empty() => return,
+            ContactChange::Silent => findings::silent(&names),
+            ContactChange::Returned => findings::reconnected(&names),
+            ContactChange::Died => {
+                let is_the_cause = self.cause.is_none_or(|(ending, since)| match ending {
+                    Ending::RankFailed | Ending::Elsewhere => {
+                        now.saturating_sub(since) <= DEATH_DETECTED_WITHIN
+                    }
+                    _ => false,
+                });
+                self.lost.extend(names.into_iter().filter(|_| is_the_cause));
+                return self.fail(Ending::Elsewhere, now, outbox);
+            }
+        };
+        let recipients = self
+            .participants
+            .iter()
+            .filter(|participant| participant.is_reachable)
+            .map(|participant| &participant.assignment.id);
+        outbox.send_to(
+            recipients.filter(|id| config.prints(id) && !ids.contains(id)),
+            &ToClient::Notice(notice),
+        );
+    }
+
+    /// After a signal that stops the job, no `Stop` is sent, because it could interrupt the saving of a
+    /// checkpoint.
+    fn fail(&mut self, ending: Ending, now: Duration, outbox: &mut Outbox) {
+        if self.cause.is_none() {
+            self.cause = Some((ending, now));
+            outbox.send_to(self.ids(), &ToClient::Stop);
+        }
+    }
+
+    fn relay(&mut self, from: LauncherId, number: i32, stops: bool, now: Duration, outbox: &mut Outbox) {
+        if stops {
+            self.is_stopping = true;
+            self.cause.get_or_insert((Ending::Signalled(number), now));
+        }
+        let reports = self.signal_reports.entry(number).or_default();
+        if now >= reports.ends {
+            *reports = SignalReports::default();
+        }
+        let seen = reports.seen.entry(from).or_default();
+        *seen = seen.saturating_add(1);
+        if *seen > reports.relayed {
+            (reports.relayed, reports.ends) = (*seen, now + SAME_SIGNAL_WITHIN);
+            outbox.send_to(self.ids().filter(|id| **id != from), &ToClient::Signal { number, stops });
+        }
+    }
+
+    fn collect(&mut self, requester: LauncherId, reason: StackReason, now: Duration, outbox: &mut Outbox) {
+        if self.collection.is_none() {
+            let running = self.participants.iter().filter(|participant| !participant.has_ended);
+            let awaited: HashSet<_> = running.map(|participant| participant.assignment.id).collect();
+            outbox.send_to(self.ids().filter(|id| awaited.contains(*id)), &ToClient::CollectStacks(reason));
+            self.collection = Some(StackCollection {
+                requester,
+                deadline: now + STACKS_WAIT,
+                awaited,
+                reason,
+                stacks: Vec::new(),
+            });
+        }
+    }
+
+    fn end(&mut self, index: usize, outcome: Outcome, now: Duration, outbox: &mut Outbox) {
+        self.update(index, |participant| participant.has_ended = true);
+        let assignment = &self.participants[index].assignment;
+        if let Some(collection) = &mut self.collection {
+            collection.awaited.remove(&assignment.id);
+        }
+        self.ranks.extend(outcome.ranks.into_iter().filter(|end| assignment.ranks.contains(&end.rank)));
+        match (outcome.ending, &mut self.cause) {
+            (Ending::Finished, _) => {}
+            // That node was already stopping before it learned of the failure, so the failure is a
+            // consequence.
+            (first @ (Ending::Hung | Ending::Signalled(_)), Some((cause @ Ending::RankFailed, _))) => {
+                *cause = first
+            }
+            (ending, _) => self.fail(ending, now, outbox),
+        }
+    }
+
+    pub fn advance(
+        &mut self,
+        now: Duration,
+        config: &CoordinatorConfig,
+        outbox: &mut Outbox,
+    ) -> Option<AfterAttempt> {
+        if let Some(done) =
+            self.collection.take_if(|collection| collection.awaited.is_empty() || now >= collection.deadline)
+        {
+            outbox.0.push((done.requester, ToClient::Stacks(done.reason, self.every_stack(done.stacks))));
+        }
+        if self.awaited == 0 && !std::mem::replace(&mut self.is_deciding, true) {
+            self.ranks.sort_by_key(|end| end.rank);
+            let with_output = |end: &mut RankEnd| {
+                let (tail, error_file) = (std::mem::take(&mut end.tail), end.error_file.take());
+                RankEnd { tail, error_file, ..end.clone() }
+            };
+            let outcome =
+                Outcome { ending: self.ending(), ranks: self.ranks.iter_mut().map(with_output).collect() };
+            let results = AttemptResults {
+                outcome,
+                errors: self.errors(),
+                max_restarts: self.max_restarts,
+                is_stopping: self.is_stopping,
+                lacks_launcher: self.lacks_launcher(),
+            };
+            outbox.0.push((config.own_id, ToClient::Decide(results)));
+        }
+        self.decision.take().map(|decision| self.conclude(decision, config, outbox))
+    }
+
+    /// The stacks that were received, and the state of each rank that sent none.
+    fn every_stack(&self, sent: Vec<RankStack>) -> Vec<RankStack> {
+        let mut sent: HashMap<_, _> = sent.into_iter().map(|stack| (stack.rank, stack.state)).collect();
+        let ranks = self.participants.iter().flat_map(|participant| {
+            participant.assignment.ranks.clone().map(move |rank| (rank, participant))
+        });
+        let stack = |(rank, participant): (u32, &Participant)| {
+            let unsent = if participant.has_ended { RankState::Exited } else { RankState::Unheard };
+            RankStack { rank, state: sent.remove(&rank).unwrap_or(unsent) }
+        };
+        ranks.map(stack).collect()
+    }
+
+    fn errors(&self) -> Vec<Finding> {
+        let lost = (!self.lost.is_empty()).then(|| findings::lost(&self.lost));
+        lost.into_iter().chain(self.launcher_error.clone()).collect()
+    }
+
+    fn ending(&self) -> Ending {
+        self.cause.map_or(Ending::Finished, |(ending, _)| ending)
+    }
+
+    fn lacks_launcher(&self) -> bool {
+        self.participants.iter().any(|participant| !participant.is_reachable || !participant.has_ended)
+    }
+
+    fn conclude(
+        &self,
+        mut decision: Box<Decision>,
+        config: &CoordinatorConfig,
+        outbox: &mut Outbox,
+    ) -> AfterAttempt {
+        let ending = self.ending();
+        // A signal can arrive, or a launcher can be lost, while the decision is being made.
+        decision.restart &= !self.is_stopping && !self.lacks_launcher();
+        let rank = decision.failure.as_ref().and_then(|failure| failure.rank);
+        let has_failed_rank = |participant: &&Participant| {
+            rank.is_some_and(|rank| participant.assignment.ranks.contains(&rank))
+        };
+        let failed_launcher =
+            self.participants.iter().find(has_failed_rank).filter(|participant| participant.is_reachable);
+        let reporter = failed_launcher.map_or(config.own_id, |participant| participant.assignment.id);
+        for id in self.ids() {
+            let reports = *id == reporter;
+            let ranks = if reports || *id == config.own_id { self.ranks.clone() } else { Vec::new() };
+            let outcome = Outcome { ending, ranks };
+            let conclusion = Conclusion {
+                outcome,
+                decision: decision.clone(),
+                errors: self.errors(),
+                prints_failure: reports,
+            };
+            outbox.0.push((*id, ToClient::Conclusion(conclusion)));
+        }
+        if decision.restart {
+            let previous = self
+                .participants
+                .iter()
+                .map(|participant| (participant.assignment.id, participant.assignment.name.clone()));
+            AfterAttempt::Restart(previous.collect())
+        } else {
+            AfterAttempt::JobOver
+        }
+    }
+}

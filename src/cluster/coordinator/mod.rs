@@ -1,0 +1,12 @@
+//! The coordinator, which one launcher of a job runs for all.
+
+mod attempt;
+mod compare;
+pub mod config;
+pub mod connections;
+mod job;
+mod launchers;
+mod outbox;
+mod rendezvous;
+pub mod server;
+mod start;

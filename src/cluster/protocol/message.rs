@@ -1,0 +1,174 @@
+//! The messages between launchers. No message names a command to run, a file to write or a variable to set.
+//!
+//! Values that reach a worker's environment are validated here. `report` escapes the text, as it does with
+//! all untrusted text.
+
+use std::time::Duration;
+
+use nix::sys::signal::Signal;
+use serde::{Deserialize, Serialize};
+
+use crate::model::attempt::{AttemptResults, Conclusion, Decision};
+use crate::model::finding::Finding;
+use crate::model::node::{NodeInfo, RendezvousSummary};
+use crate::model::stacks::{RankStack, StackReason};
+
+/// Far more than any node has. It keeps sums of worker counts from overflowing.
+pub const MAX_WORKERS: u32 = 1 << 16;
+const MAX_NAME_LENGTH: usize = 255;
+
+/// From a client to the coordinator.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum ToCoordinator {
+    /// This launcher is ready for the next attempt, and waits at most `timeout` for the others.
+    Join {
+        node: Box<NodeInfo>,
+        timeout: Duration,
+    },
+    /// A worker on this node has failed, or the job must be stopped because it hangs.
+    Failing {
+        hung: bool,
+    },
+    /// This launcher received a signal. If `stops` is true the signal ends the job, and otherwise it is
+    /// only forwarded.
+    Signal {
+        number: i32,
+        stops: bool,
+    },
+    /// Whether this launcher's workers have written nothing for the hang timeout.
+    Quiet(bool),
+    WantStacks(StackReason),
+    Stacks(Vec<RankStack>),
+    /// All of this launcher's workers have exited.
+    Ended(AttemptResults),
+    /// The answer to [`ToClient::Decide`].
+    Decided(Box<Decision>),
+}
+
+/// From the coordinator to a client.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum ToClient {
+    Notice(Finding),
+    Start(Start),
+    Refuse(Refusal),
+    /// The attempt has failed on another node.
+    Stop,
+    Signal {
+        number: i32,
+        stops: bool,
+    },
+    CollectStacks(StackReason),
+    Stacks(StackReason, Vec<RankStack>),
+    /// The coordinating launcher's workers have exited, so it may now exit without failing the job.
+    CoordinatorEnded,
+    /// Sent only to the coordinating launcher: the results of all nodes, in which it finds the cause.
+    Decide(AttemptResults),
+    Conclusion(Conclusion),
+}
+
+/// A launcher's ranks and addresses for an attempt that starts.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Start {
+    pub node_rank: u32,
+    pub nodes: u32,
+    pub first_rank: u32,
+    pub world_size: u32,
+    /// `None` means the endpoint, under the name by which this launcher reached it.
+    pub store_host: Option<String>,
+    pub store_port: u16,
+    /// The port for reconnecting, if torch's store takes the endpoint's port.
+    pub reconnect_port: Option<u16>,
+    pub launchers: u32,
+    pub coordinator_name: String,
+    pub role: ReportingRole,
+    pub summary: RendezvousSummary,
+}
+
+/// Decides which launcher prints for the whole job if the output of all launchers is merged.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum ReportingRole {
+    Coordinator,
+    /// Prints if the coordinator is dead or unreachable.
+    Backup,
+    Other,
+}
+
+/// The job is refused: no node starts a worker.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Refusal {
+    pub exit_code: u8,
+    pub summary: RendezvousSummary,
+}
+
+impl ToCoordinator {
+    pub fn is_valid(&self) -> bool {
+        match self {
+            Self::Join { node, .. } => node.is_valid(),
+            Self::Signal { number, .. } => can_be_relayed(*number),
+            _ => true,
+        }
+    }
+}
+
+impl NodeInfo {
+    fn is_valid(&self) -> bool {
+        self.host.len() <= MAX_NAME_LENGTH
+            && self.workers <= MAX_WORKERS
+            && self.advertised_addr.as_deref().is_none_or(is_address)
+    }
+}
+
+impl ToClient {
+    /// Whether the message is valid for a launcher with this many workers.
+    pub fn is_valid(&self, workers: u32) -> bool {
+        match self {
+            Self::Start(start) => {
+                start.node_rank < start.nodes
+                    && start.first_rank.checked_add(workers).is_some_and(|end| end <= start.world_size)
+                    && start.store_host.as_deref().is_none_or(is_address)
+                    && start.store_port != 0
+            }
+            Self::Refuse(refusal) => refusal.exit_code != 0,
+            Self::Signal { number, .. } => can_be_relayed(*number),
+            _ => true,
+        }
+    }
+}
+
+/// Whether `text` is a host name or an IP address, with no character that is special to a shell or an
+/// option parser.
+pub fn is_address(text: &str) -> bool {
+    let is_allowed = |c: char| c.is_ascii_alphanumeric() || "-._:%".contains(c);
+    (1..=MAX_NAME_LENGTH).contains(&text.len()) && !text.starts_with('-') && text.chars().all(is_allowed)
+}
+
+/// SIGKILL is allowed, because a second Ctrl-C sends it. SIGSTOP is not, because nothing would resume the
+/// workers.
+fn can_be_relayed(number: i32) -> bool {
+    Signal::try_from(number).is_ok_and(|signal| signal != Signal::SIGSTOP)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_names_and_addresses_can_reach_master_addr() {
+        for good in ["node-1.ib", "10.0.0.7", "fe80::1%eth0", "job_master-0"] {
+            assert!(is_address(good), "{good}");
+        }
+        for bad in ["", "a b", "$(id)", "a\nb", "a\0", "-oProxy", "a;b", "é", &"a".repeat(256)] {
+            assert!(!is_address(bad), "{bad}");
+        }
+    }
+
+    #[test]
+    fn only_real_signals_are_relayed() {
+        let relayed = |number| ToClient::Signal { number, stops: false }.is_valid(1);
+        assert!(relayed(libc::SIGUSR1) && relayed(libc::SIGTERM));
+        assert!(![0, -1, libc::SIGSTOP, 4096].into_iter().any(relayed));
+    }
+}
