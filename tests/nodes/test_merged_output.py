@@ -47,7 +47,7 @@ def test_a_bad_node_is_named_once(job):
 def test_a_failure_is_reported_once(job):
     srun(job)
     job.workers(3)
-    job.tell(2, "sys.exit(6)")
+    job.execute(2, "sys.exit(6)")
     assert job.exits() == [6, 6, 6]
     assert log(job).count("rank 2 on node-c") == 1
 

@@ -33,7 +33,7 @@ def assert_the_job_continues_on_a_new_connection(job, clock):
     job.nodes[0].process.send_signal(signal.SIGUSR1)
     wait_until(lambda: job.signals(1), "a signal to arrive through the new connection")
     clock.advance(RECONNECT_SECONDS, job.nodes)
-    job.tell(0, "sys.exit(3)")
+    job.execute(0, "sys.exit(3)")
     assert job.exits() == [3, 3]
     assert not any("node-silent" in node.output for node in job.nodes)
 
@@ -57,15 +57,15 @@ def test_a_network_failure_warns_and_a_later_rank_failure_reaches_all_nodes(job,
     coordinator, client = start_through_the_proxy(job, proxy, env)
     proxy.flowing.clear()
     clock.advance(SILENCE_SECONDS, job.nodes)
-    coordinator.says("no message from")
-    client.says("(node 0) for 20 s; the job continues")
+    coordinator.wait_for_output("no message from")
+    client.wait_for_output("(node 0) for 20 s; the job continues")
     assert "(node 1)" in coordinator.output
     proxy.reset()
     proxy.flowing.set()
-    client.says("connected to")
+    client.wait_for_output("connected to")
     clock.advance(1, job.nodes)
-    coordinator.says("connected to")
-    job.tell(1, "sys.exit(3)")
+    coordinator.wait_for_output("connected to")
+    job.execute(1, "sys.exit(3)")
     assert job.exits() == [3, 3]
 
 
@@ -82,9 +82,9 @@ def test_a_suspended_coordinator_is_reported_as_silent_and_reports_nothing_itsel
     coordinator.process.send_signal(signal.SIGSTOP)
     os.waitid(os.P_PID, coordinator.process.pid, os.WSTOPPED)
     clock.advance(SILENCE_SECONDS + 1, [client])
-    client.says("no message from")
+    client.wait_for_output("no message from")
     coordinator.process.send_signal(signal.SIGCONT)
-    client.says("connected to")
+    client.wait_for_output("connected to")
     clock.advance(1, job.nodes)
     job.finish()
     assert job.exits() == [0, 0]

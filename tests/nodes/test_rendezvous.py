@@ -87,7 +87,7 @@ def test_a_real_all_reduce(job, backend):
 
 def test_one_bad_node_refuses_all_with_one_code(job):
     job.start(*job.static(0, 3))
-    job.start(*job.static(1, 3), driver={"init": 802}).says("fabric")
+    job.start(*job.static(1, 3), driver={"init": 802}).wait_for_output("fabric")
     job.start(*job.static(2, 3))
     assert job.exits() == [69, 69, 69]
     assert not job.has_started()
@@ -141,7 +141,7 @@ def test_a_repeated_rank_is_refused(job):
 
 def test_missing_nodes_are_named_while_waiting_and_at_the_deadline(job):
     coordinator = job.start(*job.static(0, 4))
-    coordinator.says("for node rank 1-3")
+    coordinator.wait_for_output("for node rank 1-3")
     assert "warning[loopback-endpoint]" in coordinator.output
     job.start(*job.static(2, 4), "--rdzv-conf=join_timeout=5", "--report=report.json")
     assert job.exits() == [78, 78]
@@ -206,7 +206,7 @@ def test_a_coordinator_reports_a_low_limit_on_open_files(job):
 def test_a_node_range_starts_with_the_nodes_that_joined_and_rejects_later_nodes(job):
     node = job.start(*job.c10d("1:3"), "--rdzv-conf=last_call_timeout=1")
     assert job.workers(1)[0]["WORLD_SIZE"] == "1"
-    node.says("starting with 1 of at most 3 nodes")
+    node.wait_for_output("starting with 1 of at most 3 nodes")
     late = job.start(*job.c10d("1:3"))
     assert late.exit() == 78
     assert "has started, and no node can join later" in late.output
@@ -218,7 +218,7 @@ def test_a_waiting_node_can_be_interrupted_and_started_again(job):
     job.finish()
     job.start(*job.static(0, 3))
     first = job.start(*job.static(1, 3))
-    first.says("for node rank 2;")
+    first.wait_for_output("for node rank 2;")
     first.process.terminate()
     assert first.exit() == 143
     job.start(*job.static(1, 3))
