@@ -4,6 +4,7 @@ import json
 import signal
 
 import pytest
+from nodes.fake_clock import FakeClock
 from support.sandbox import wait_until
 
 
@@ -33,8 +34,11 @@ def test_a_node_that_cannot_start_its_workers_ends_the_job(job):
 
 @pytest.mark.parametrize("dead", [0, 2])
 def test_a_killed_launcher_ends_the_job(job, dead):
-    nodes = job.run(3)
-    nodes.pop(dead).process.kill()
+    clock = FakeClock(job.box)
+    nodes = job.run(3, env=clock.env)
+    nodes[dead].process.kill()
+    nodes.pop(dead).exit()
+    clock.advance(3, nodes)
     assert [node.exit() for node in nodes] == [69, 69]
     assert all(f"(node {dead}) died" in node.output for node in nodes)
 
@@ -69,10 +73,13 @@ def test_the_smallest_max_restarts_applies_to_all_nodes(job):
 
 @pytest.mark.parametrize("early", [0, 1])
 def test_a_node_may_finish_and_exit_early(job, early):
-    nodes = job.run(2, "--exit-barrier-timeout=1")
+    clock = FakeClock(job.box)
+    nodes = job.run(2, "--exit-barrier-timeout=1", env=clock.env)
     job.execute(early, "")
+    wait_until(lambda: clock.advance(1, nodes) or nodes[early].process.poll() is not None, "the early exit")
     assert nodes[early].exit() == 0
-    job.execute(1 - early, "time.sleep(2)")
+    clock.advance(2, [nodes[1 - early]])
+    job.execute(1 - early, "")
     assert nodes[1 - early].exit() == 0
     assert "lost" not in nodes[1 - early].output
 
