@@ -1,7 +1,4 @@
-//! The socket on which guards call in, and one guard's end of the conversation.
-//!
-//! A guard opens with one line of JSON, a [`Greeting`]. After that each byte from us asks for its
-//! stacks, and its answer is a line of JSON that repeats the byte.
+//! The socket that guards connect to, and the launcher's end of one connection.
 
 use std::collections::BTreeSet;
 use std::io::{self, BufRead, BufReader, ErrorKind};
@@ -13,39 +10,24 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::kill;
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use nix::unistd::{Pid, geteuid};
-use serde::Deserialize;
 use socket2::SockRef;
 
-use super::late::LateChange;
+use super::protocol::{self, FirstMessage, ReplyBody, StacksReply};
 use crate::model::finding::Finding;
-use crate::model::stacks::{Frame, RankState, Threads};
+use crate::model::stacks::{RankState, StackFrame, Threads};
 use crate::sys::proc::{self, Stat};
 
-const GREETING_PATIENCE: Duration = Duration::from_secs(2);
-/// For want of descriptors, say. The caller stays in the queue meanwhile.
-const ACCEPT_PAUSE: Duration = Duration::from_millis(200);
-/// Time to read an answer that is there already, when another rank has used up the deadline.
-const SHORTEST_WAIT: Duration = Duration::from_millis(20);
+const FIRST_MESSAGE_TIMEOUT: Duration = Duration::from_secs(2);
+/// `accept` can fail, for example if we have no free descriptor. The guard stays queued until the retry.
+const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(200);
+/// Time to read a reply that has already arrived, if the wait for another rank lasted until the deadline.
+const MIN_READ_TIMEOUT: Duration = Duration::from_millis(20);
 
-#[derive(Deserialize)]
-#[serde(rename_all = "snake_case")]
-enum Greeting {
-    Rank(u32),
-    TooLate(LateChange),
-}
-
-#[derive(Deserialize)]
-struct Answer {
-    serial: u8,
-    has_torch: bool,
-    stacks: Threads,
-}
-
-/// Takes calls on a thread of its own for the rest of our life. The name is abstract: it leaves
-/// no file, but every user of the machine can call it.
+/// Accepts connections on a new thread until the launcher exits. The socket's name is abstract: it
+/// leaves no file, but every user of the machine can connect to it.
 pub fn listen(
     name: &str,
-    arrive: impl Fn(Connection) + Send + 'static,
+    on_connect: impl Fn(GuardConnection) + Send + 'static,
     warn: impl Fn(Finding) + Send + 'static,
 ) -> io::Result<()> {
     let listener = UnixListener::bind_addr(&SocketAddr::from_abstract_name(name)?)?;
@@ -53,14 +35,16 @@ pub fn listen(
     thread::Builder::new().name("guard".into()).spawn(move || {
         for stream in listener.incoming() {
             let Ok(stream) = stream else {
-                thread::sleep(ACCEPT_PAUSE);
+                thread::sleep(ACCEPT_RETRY_DELAY);
                 continue;
             };
-            let Some(mut connection) = Connection::from_user(stream, geteuid().as_raw()) else { continue };
-            let line = connection.read_line(Instant::now() + GREETING_PATIENCE).unwrap_or_default();
+            let Some(mut connection) = GuardConnection::from_user(stream, geteuid().as_raw()) else {
+                continue;
+            };
+            let line = connection.read_line(Instant::now() + FIRST_MESSAGE_TIMEOUT).unwrap_or_default();
             match serde_json::from_str(&line) {
-                Ok(Greeting::Rank(rank)) => arrive(Connection { rank, ..connection }),
-                Ok(Greeting::TooLate(change)) if warned.insert(change.variable.clone()) => {
+                Ok(FirstMessage::Rank(rank)) => on_connect(GuardConnection { rank, ..connection }),
+                Ok(FirstMessage::TooLate(change)) if warned.insert(change.variable.clone()) => {
                     warn(change.finding());
                 }
                 _ => {}
@@ -70,76 +54,89 @@ pub fn listen(
     Ok(())
 }
 
-/// Whether a Python had imported torch when it last answered, from least to most likely.
+/// Whether a Python had imported torch at its last reply, ordered from least to most likely.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Torch {
+pub enum TorchImport {
     Absent,
     Unknown,
     Imported,
 }
 
-pub struct Connection {
+pub struct GuardConnection {
     pub rank: u32,
-    pub torch: Torch,
+    pub torch: TorchImport,
     pid: i32,
-    serial: u8,
+    serial: u32,
     reader: BufReader<UnixStream>,
-    /// What had come of a line when we last stopped waiting.
+    /// The start of a line whose end had not arrived at the last timeout.
     partial: Vec<u8>,
 }
 
-impl Connection {
+impl GuardConnection {
     fn from_user(stream: UnixStream, user: u32) -> Option<Self> {
-        let pid = getsockopt(&stream, PeerCredentials).ok().filter(|peer| peer.uid() == user)?.pid();
+        let pid = getsockopt(&stream, PeerCredentials).ok().filter(|other| other.uid() == user)?.pid();
         let reader = BufReader::new(stream);
-        Some(Self { rank: 0, torch: Torch::Unknown, pid, serial: 0, reader, partial: Vec::new() })
+        Some(Self { rank: 0, torch: TorchImport::Unknown, pid, serial: 0, reader, partial: Vec::new() })
     }
 
     pub fn has_exited(&self) -> bool {
         matches!(self.process_state(), None | Some('Z' | 'X'))
     }
 
-    pub fn ask(&mut self) {
+    /// Sends a request without blocking. The reply to any earlier request is ignored from now on.
+    pub fn request<Body: ReplyBody>(&mut self) {
         self.serial = self.serial.wrapping_add(1);
+        let line = protocol::request_line::<Body>(self.serial);
         let socket = SockRef::from(self.reader.get_ref());
-        // If this fails no answer comes, and `answer` says why.
-        let _ = socket.send_with_flags(&[self.serial], libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL);
+        // If this fails no reply comes, and `reply` returns the reason.
+        let _ = socket.send_with_flags(line.as_bytes(), libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL);
     }
 
-    pub fn answer(&mut self, deadline: Instant) -> RankState {
-        // A forked child holds the connection open after the rank itself has gone.
+    /// Waits for the reply to the latest request. The error is the state that explains why there is none.
+    pub fn reply<Body: ReplyBody>(&mut self, deadline: Instant) -> Result<Body, RankState> {
+        // A forked child keeps the connection open after the rank itself has exited.
         if self.has_exited() {
-            return RankState::Exited;
+            return Err(RankState::Exited);
         }
-        let error = loop {
-            match self.read_line(deadline).map(|line| serde_json::from_str::<Answer>(&line)) {
-                Ok(Ok(answer)) if answer.serial == self.serial => {
-                    self.torch = if answer.has_torch { Torch::Imported } else { Torch::Absent };
-                    return RankState::Stacks(answer.stacks);
-                }
-                Ok(_stale) => {}
-                Err(error) => break error,
+        loop {
+            let line = self.read_line(deadline).map_err(|error| self.state_after(&error))?;
+            if let Some(body) = protocol::parse_reply(&line, self.serial) {
+                return Ok(body);
             }
-        };
+        }
+    }
+
+    /// Waits for the reply to a request for the stacks.
+    pub fn read_stacks(&mut self, deadline: Instant) -> RankState {
+        match self.reply(deadline) {
+            Ok(StacksReply { has_torch, stacks }) => {
+                self.torch = if has_torch { TorchImport::Imported } else { TorchImport::Absent };
+                RankState::Stacks(stacks)
+            }
+            Err(state) => state,
+        }
+    }
+
+    fn state_after(&self, error: &io::Error) -> RankState {
         match self.process_state() {
             None | Some('Z' | 'X') => RankState::Exited,
             Some('T' | 't') => RankState::Stopped,
             Some('D') => RankState::InKernel,
             _ if error.kind() == ErrorKind::WouldBlock => RankState::NoAnswer,
-            _ => RankState::Leaving,
+            _ => RankState::Disconnected,
         }
     }
 
     /// Makes `faulthandler` write the main thread's stack from a signal handler. That needs no
     /// GIL but can crash the process, so it is only for a job that is about to be killed.
-    pub fn force(&self) {
+    pub fn force_stack(&self) {
         // SAFETY: `tgkill` takes no pointers. A process's main thread has the process's id.
         unsafe { libc::syscall(libc::SYS_tgkill, self.pid, self.pid, libc::SIGURG) };
     }
 
-    pub fn forced_answer(&mut self, deadline: Instant) -> RankState {
+    pub fn read_forced_stack(&mut self, deadline: Instant) -> RankState {
         let lines = std::iter::from_fn(|| self.read_line(deadline).ok());
-        let main: Vec<_> = lines.filter_map(|line| Frame::from_faulthandler(&line)).collect();
+        let main: Vec<_> = lines.filter_map(|line| StackFrame::from_faulthandler(&line)).collect();
         if main.is_empty() {
             RankState::NoAnswer
         } else {
@@ -148,7 +145,7 @@ impl Connection {
     }
 
     fn read_line(&mut self, deadline: Instant) -> io::Result<String> {
-        let wait = deadline.saturating_duration_since(Instant::now()).max(SHORTEST_WAIT);
+        let wait = deadline.saturating_duration_since(Instant::now()).max(MIN_READ_TIMEOUT);
         self.reader.get_ref().set_read_timeout(Some(wait))?;
         if self.reader.read_until(b'\n', &mut self.partial)? == 0 {
             return Err(ErrorKind::UnexpectedEof.into());
@@ -171,31 +168,33 @@ mod tests {
 
     use super::*;
 
-    fn answer(serial: u8, function: &str) -> String {
+    fn reply_line(serial: u32, function: &str) -> String {
         let frame = format!(r#"{{"file":"t.py","line":1,"function":"{function}","own":true}}"#);
-        format!(r#"{{"serial":{serial},"has_torch":true,"stacks":{{"main":[{frame}],"threads":[]}}}}"#) + "\n"
+        format!(
+            r#"{{"serial":{serial},"body":{{"has_torch":true,"stacks":{{"main":[{frame}],"threads":[]}}}}}}"#
+        ) + "\n"
     }
 
     #[test]
-    fn only_our_own_user_is_heard() {
+    fn only_our_own_user_can_connect() {
         let user = geteuid().as_raw();
-        assert!(Connection::from_user(UnixStream::pair().unwrap().0, user).is_some());
-        assert!(Connection::from_user(UnixStream::pair().unwrap().0, user + 1).is_none());
+        assert!(GuardConnection::from_user(UnixStream::pair().unwrap().0, user).is_some());
+        assert!(GuardConnection::from_user(UnixStream::pair().unwrap().0, user + 1).is_none());
     }
 
     #[test]
-    fn an_answer_that_came_late_is_not_taken_for_the_next() {
+    fn a_late_reply_is_not_used_for_the_next_request() {
         let (ours, mut theirs) = UnixStream::pair().unwrap();
-        let mut connection = Connection::from_user(ours, geteuid().as_raw()).unwrap();
-        let late = answer(1, "then");
+        let mut connection = GuardConnection::from_user(ours, geteuid().as_raw()).unwrap();
+        let late = reply_line(1, "then");
         let (start, rest) = late.split_at(30);
-        connection.ask();
+        connection.request::<StacksReply>();
         theirs.write_all(start.as_bytes()).unwrap();
-        assert!(!matches!(connection.answer(Instant::now()), RankState::Stacks(_)));
+        assert!(!matches!(connection.read_stacks(Instant::now()), RankState::Stacks(_)));
 
-        connection.ask();
-        write!(theirs, "{rest}{}", answer(2, "now")).unwrap();
-        let RankState::Stacks(stacks) = connection.answer(Instant::now()) else { panic!("no answer") };
+        connection.request::<StacksReply>();
+        write!(theirs, "{rest}{}", reply_line(2, "now")).unwrap();
+        let RankState::Stacks(stacks) = connection.read_stacks(Instant::now()) else { panic!("no reply") };
         assert_eq!(stacks.main[0].function, "now");
     }
 }

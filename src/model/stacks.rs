@@ -20,48 +20,49 @@ pub struct RankStack {
     pub state: RankState,
 }
 
-/// What we saw of a rank.
+/// A rank's stacks, or the reason why there are none.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum RankState {
     Stacks(Threads),
-    /// Alive, but the guard's thread did not get to run.
+    /// Alive, but the guard's thread did not run in time.
     NoAnswer,
-    /// By a signal or a debugger.
+    /// Stopped by a signal or a debugger.
     Stopped,
     /// In uninterruptible sleep.
     InKernel,
-    /// Alive, but its guard has hung up.
-    Leaving,
+    /// Alive, but its guard has closed the connection.
+    #[serde(rename = "leaving")]
+    Disconnected,
     Exited,
     Unguarded,
     /// Its launcher, on another node, did not answer.
     Unheard,
 }
 
-/// Frames run from the innermost outwards.
+/// The stacks of one process. In each stack, the innermost frame is first.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Threads {
-    pub main: Vec<Frame>,
+    pub main: Vec<StackFrame>,
     pub threads: Vec<Thread>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Thread {
     pub name: String,
-    pub frames: Vec<Frame>,
+    pub frames: Vec<StackFrame>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Frame {
+pub struct StackFrame {
     pub file: String,
     pub line: u32,
     pub function: String,
-    /// The user's code, as against Python's or an installed package's.
+    /// True for the user's code, false for the code of Python or of an installed package.
     pub own: bool,
 }
 
-impl Frame {
+impl StackFrame {
     /// Reads `  File "train.py", line 88 in step`.
     pub fn from_faulthandler(line: &str) -> Option<Self> {
         let (file, rest) = line.trim().strip_prefix("File \"")?.rsplit_once("\", line ")?;

@@ -1,13 +1,13 @@
-//! The ranks' stacks, and how they are grouped so that the odd one stands out.
+//! Groups the ranks by their stacks, and finds the ranks that differ from the others.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use crate::model::stacks::{Frame, RankStack, RankState, Thread};
+use crate::model::stacks::{RankStack, RankState, StackFrame, Thread};
 
-/// What a thread is doing, at the grain at which two ranks count as doing the same.
+/// What a thread is doing. Ranks are compared at this level of detail.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Activity {
+pub enum ThreadActivity {
     Collective(String),
     DataLoader,
     Backward,
@@ -17,11 +17,11 @@ pub enum Activity {
     Own,
 }
 
-impl Activity {
-    pub fn of(frames: &[Frame]) -> Self {
+impl ThreadActivity {
+    pub fn of(frames: &[StackFrame]) -> Self {
         let called = || frames.iter().take_while(|frame| !frame.own);
-        let is_in = |frame: &Frame, file| frame.file.ends_with(file);
-        let is_public = |frame: &&Frame| {
+        let is_in = |frame: &StackFrame, file| frame.file.ends_with(file);
+        let is_public = |frame: &&StackFrame| {
             let name = frame.function.as_str();
             !name.starts_with(['_', '<'])
                 && !["wrapper", "wrapped", "inner", "decorate_context"].contains(&name)
@@ -43,27 +43,27 @@ impl Activity {
 
 /// Ranks that are at the same place.
 #[derive(Clone, Debug)]
-pub struct Group {
+pub struct RankGroup {
     pub ranks: Vec<u32>,
-    /// That of the lowest rank.
+    /// The state of the group's lowest rank.
     pub state: RankState,
-    /// Other threads that run the user's code: its innermost frame and their name, to the ranks.
-    pub threads: BTreeMap<(Frame, String), Vec<u32>>,
-    pub is_odd: bool,
+    /// Other threads that run the user's code: maps the innermost user frame and the name to the ranks.
+    pub threads: BTreeMap<(StackFrame, String), Vec<u32>>,
+    pub is_outlier: bool,
 }
 
-impl Group {
+impl RankGroup {
     fn waits_for_others(&self) -> bool {
-        matches!(&self.state, RankState::Stacks(stacks) if matches!(Activity::of(&stacks.main), Activity::Collective(_)))
+        matches!(&self.state, RankState::Stacks(stacks) if matches!(ThreadActivity::of(&stacks.main), ThreadActivity::Collective(_)))
     }
 }
 
 impl RankState {
-    /// Polling loops move about inside a library, so only the user's frames have to match.
+    /// Only the user's frames have to match, because a polling loop in a library keeps changing its line.
     fn is_like(&self, other: &Self) -> bool {
-        fn place(frames: &[Frame]) -> (Activity, Vec<&Frame>) {
+        fn place(frames: &[StackFrame]) -> (ThreadActivity, Vec<&StackFrame>) {
             let has_own = frames.iter().any(|frame| frame.own);
-            (Activity::of(frames), frames.iter().filter(|frame| frame.own || !has_own).collect())
+            (ThreadActivity::of(frames), frames.iter().filter(|frame| frame.own || !has_own).collect())
         }
         match (self, other) {
             (Self::Stacks(ours), Self::Stacks(theirs)) => place(&ours.main) == place(&theirs.main),
@@ -72,20 +72,25 @@ impl RankState {
     }
 }
 
-/// The whole job at one moment: the largest group first, the odd ones last.
+/// The whole job at one moment: the largest group first, the outliers last.
 #[derive(Clone, Debug)]
 pub struct Stacks {
-    pub groups: Vec<Group>,
+    pub groups: Vec<RankGroup>,
 }
 
 impl Stacks {
     pub fn group(mut ranks: Vec<RankStack>) -> Self {
         ranks.sort_by_key(|stack| stack.rank);
-        let mut groups: Vec<Group> = Vec::new();
+        let mut groups: Vec<RankGroup> = Vec::new();
         for RankStack { rank, state } in ranks {
             let index = groups.iter().position(|group| group.state.is_like(&state)).unwrap_or_else(|| {
                 let threads = BTreeMap::new();
-                groups.push(Group { ranks: Vec::new(), state: state.clone(), threads, is_odd: false });
+                groups.push(RankGroup {
+                    ranks: Vec::new(),
+                    state: state.clone(),
+                    threads,
+                    is_outlier: false,
+                });
                 groups.len() - 1
             });
             let group = &mut groups[index];
@@ -98,27 +103,27 @@ impl Stacks {
             }
         }
         groups.sort_by_key(|group| Reverse(group.ranks.len()));
-        mark_odd(&mut groups);
-        groups.sort_by_key(|group| group.is_odd);
+        mark_outliers(&mut groups);
+        groups.sort_by_key(|group| group.is_outlier);
         Self { groups }
     }
 
     /// Whether every rank's main thread is where it was.
     pub fn is_like(&self, other: &Self) -> bool {
-        let is_alike = |(a, b): (&Group, &Group)| a.ranks == b.ranks && a.state.is_like(&b.state);
+        let is_alike = |(a, b): (&RankGroup, &RankGroup)| a.ranks == b.ranks && a.state.is_like(&b.state);
         self.groups.len() == other.groups.len() && self.groups.iter().zip(&other.groups).all(is_alike)
     }
 }
 
-/// Where most ranks agree, the rest are odd. Else a rank that waits in a collective is waiting for
-/// those that do not. `groups` has the largest first.
-fn mark_odd(groups: &mut [Group]) {
-    let mut seen: Vec<_> = groups.iter_mut().filter(|group| group.state != RankState::Unguarded).collect();
-    let total: usize = seen.iter().map(|group| group.ranks.len()).sum();
-    let has_majority = seen.first().is_some_and(|largest| 2 * largest.ranks.len() > total);
-    let is_awaited = seen.iter().any(|group| group.waits_for_others());
-    for (index, group) in seen.iter_mut().enumerate() {
-        group.is_odd = if has_majority { index > 0 } else { is_awaited && !group.waits_for_others() };
+/// If most ranks are at one place, the other ranks are outliers. Otherwise, if some ranks wait in a
+/// collective, the outliers are the ranks that do not. `groups` has the largest group first.
+fn mark_outliers(groups: &mut [RankGroup]) {
+    let mut guarded: Vec<_> = groups.iter_mut().filter(|group| group.state != RankState::Unguarded).collect();
+    let total: usize = guarded.iter().map(|group| group.ranks.len()).sum();
+    let has_majority = guarded.first().is_some_and(|largest| 2 * largest.ranks.len() > total);
+    let any_waits = guarded.iter().any(|group| group.waits_for_others());
+    for (index, group) in guarded.iter_mut().enumerate() {
+        group.is_outlier = if has_majority { index > 0 } else { any_waits && !group.waits_for_others() };
     }
 }
 
@@ -133,18 +138,18 @@ pub mod tests {
         /v/site-packages/torch/utils/data/dataloader.py:734:__next__ train.py:118:<module>";
     const BARRIER: &str = "/v/site-packages/torch/distributed/distributed_c10d.py:4:barrier train.py:9:save";
 
-    /// From words such as `train.py:88:step`, innermost first. Relative paths are the user's.
-    pub fn frames(words: &str) -> Vec<Frame> {
+    /// Parses frames such as `train.py:88:step`, innermost first. Relative paths are the user's.
+    pub fn frames(text: &str) -> Vec<StackFrame> {
         let frame = |word: &str| {
             let [file, line, function] = word.split(':').collect::<Vec<_>>()[..] else { panic!("{word}") };
             let own = !file.starts_with('/');
-            Frame { file: file.into(), line: line.parse().unwrap(), function: function.into(), own }
+            StackFrame { file: file.into(), line: line.parse().unwrap(), function: function.into(), own }
         };
-        words.split_whitespace().map(frame).collect()
+        text.split_whitespace().map(frame).collect()
     }
 
-    pub fn at(words: &str) -> RankState {
-        RankState::Stacks(Threads { main: frames(words), threads: Vec::new() })
+    pub fn at(text: &str) -> RankState {
+        RankState::Stacks(Threads { main: frames(text), threads: Vec::new() })
     }
 
     pub fn job(states: impl IntoIterator<Item = RankState>) -> Stacks {
@@ -152,7 +157,7 @@ pub mod tests {
     }
 
     #[test]
-    fn the_odd_ones_are_found() {
+    fn the_outliers_are_found() {
         let cases: [(Vec<RankState>, &[u32]); 8] = [
             (vec![at(ALL_REDUCE), at(LOADING), at(ALL_REDUCE)], &[1]),
             (vec![at(BARRIER), at(ALL_REDUCE), at(ALL_REDUCE)], &[0]),
@@ -164,8 +169,8 @@ pub mod tests {
             (vec![at(LOADING), RankState::Unguarded, RankState::Unguarded], &[]),
         ];
         for (states, expected) in cases {
-            let odd = job(states.clone()).groups.into_iter().filter(|group| group.is_odd);
-            assert_eq!(odd.flat_map(|group| group.ranks).collect::<Vec<_>>(), expected, "{states:?}");
+            let outliers = job(states.clone()).groups.into_iter().filter(|group| group.is_outlier);
+            assert_eq!(outliers.flat_map(|group| group.ranks).collect::<Vec<_>>(), expected, "{states:?}");
         }
     }
 
@@ -181,18 +186,24 @@ pub mod tests {
     #[test]
     fn activities_are_named() {
         let cases = [
-            (ALL_REDUCE, Activity::Collective("all_reduce".into())),
-            (LOADING, Activity::DataLoader),
-            ("data.py:5:__getitem__ /v/torch/utils/data/dataloader.py:7:__next__", Activity::DataLoader),
+            (ALL_REDUCE, ThreadActivity::Collective("all_reduce".into())),
+            (LOADING, ThreadActivity::DataLoader),
+            (
+                "data.py:5:__getitem__ /v/torch/utils/data/dataloader.py:7:__next__",
+                ThreadActivity::DataLoader,
+            ),
             (
                 "/v/torch/autograd/__init__.py:3:backward /v/torch/_tensor.py:6:backward t.py:1:f",
-                Activity::Backward,
+                ThreadActivity::Backward,
             ),
-            ("/v/a.py:1:_write /v/a.py:2:save /v/b.py:3:wrapper t.py:1:f", Activity::Call("save".into())),
-            ("t.py:1:f /v/a.py:2:fit t.py:9:<module>", Activity::Own),
+            (
+                "/v/a.py:1:_write /v/a.py:2:save /v/b.py:3:wrapper t.py:1:f",
+                ThreadActivity::Call("save".into()),
+            ),
+            ("t.py:1:f /v/a.py:2:fit t.py:9:<module>", ThreadActivity::Own),
         ];
-        for (words, expected) in cases {
-            assert_eq!(Activity::of(&frames(words)), expected, "{words}");
+        for (text, expected) in cases {
+            assert_eq!(ThreadActivity::of(&frames(text)), expected, "{text}");
         }
     }
 }

@@ -1,39 +1,38 @@
-//! Where every rank is, in words.
+//! The text that shows where every rank is.
 
 use std::fmt::Write;
 use std::time::Duration;
 
 use anstyle::{AnsiColor, Style};
 
-use crate::model::stacks::{Frame, RankState, Threads};
-use crate::monitor::stacks::{Activity, Group, Stacks};
+use crate::model::stacks::{RankState, StackFrame, Threads};
+use crate::monitor::stacks::{RankGroup, Stacks, ThreadActivity};
 use crate::text::{count, numbered, printable};
 
 const HEADING: Style = Style::new().bold();
-const ODD: Style = AnsiColor::Yellow.on_default().bold();
+const OUTLIER: Style = AnsiColor::Yellow.on_default().bold();
 const LIBRARY: Style = Style::new().dimmed();
-/// Ranks that are merely busy can each be somewhere else. Beyond these, a group gets one line.
-const MOST_STACKS: usize = 4;
-const MOST_FRAMES: usize = 12;
-const MOST_THREADS: usize = 4;
+/// Busy ranks can all be at different places. Only this many groups get a stack; the others get one line.
+const MAX_STACKS: usize = 4;
+const MAX_FRAMES: usize = 12;
+const MAX_THREADS: usize = 4;
 
-/// `silence` is how long no rank has written, where that is why we looked.
+/// `silence` is how long no rank has written, if that is why the stacks were collected.
 pub fn text(stacks: &Stacks, silence: Option<Duration>, ends_job: bool) -> String {
     let reason = match silence {
         Some(time) => format!("no rank has written for {}", humantime::format_duration(time)),
-        None => "stacks, as asked".to_owned(),
+        None => "the stacks that you asked for".to_owned(),
     };
-    let sequel = if ends_job { "ending the job" } else { "the job goes on" };
-    let mut text = format!("{HEADING}gpulaunch: {reason}; {sequel}{HEADING:#}\n");
-    let odd = stacks.groups.iter().filter(|group| group.is_odd).map(|group| group.ranks.len()).sum::<usize>();
+    let consequence = if ends_job { "ending the job" } else { "the job continues" };
+    let mut text = format!("{HEADING}gpulaunch: {reason}; {consequence}{HEADING:#}\n");
     for (index, group) in stacks.groups.iter().enumerate() {
         let summary = printable(&summary(group));
-        let _ = match (group.is_odd, odd) {
+        let _ = match (group.is_outlier, group.ranks.len()) {
             (false, _) => writeln!(text, "  {summary}"),
-            (true, 1) => writeln!(text, "  {ODD}{summary}  <- the odd one out{ODD:#}"),
-            (true, _) => writeln!(text, "  {ODD}{summary}  <- unlike the others{ODD:#}"),
+            (true, 1) => writeln!(text, "  {OUTLIER}{summary}  <- differs from the others{OUTLIER:#}"),
+            (true, _) => writeln!(text, "  {OUTLIER}{summary}  <- differ from the others{OUTLIER:#}"),
         };
-        if index == 0 || index + MOST_STACKS > stacks.groups.len() {
+        if index == 0 || index + MAX_STACKS > stacks.groups.len() {
             text.extend(details(group).iter().map(|line| format!("      {line}\n")));
         }
     }
@@ -47,7 +46,7 @@ fn ranks(numbers: &[u32]) -> String {
     numbered("rank", numbers.iter().copied())
 }
 
-fn summary(group: &Group) -> String {
+fn summary(group: &RankGroup) -> String {
     let verb = |one, several| if group.ranks.len() == 1 { one } else { several };
     let (is, has, does) = (verb("is", "are"), verb("has", "have"), verb("does", "do"));
     let state = match &group.state {
@@ -55,13 +54,13 @@ fn summary(group: &Group) -> String {
             let Some(frame) = main.iter().find(|frame| frame.own).or(main.first()) else {
                 return format!("{} {is} running no Python code", ranks(&group.ranks));
             };
-            let doing = match Activity::of(main) {
-                Activity::Collective(name) => format!("{} in {name}", verb("waits", "wait")),
-                Activity::DataLoader => format!("{is} in the DataLoader"),
-                Activity::Backward => format!("{is} in backward"),
-                Activity::Call(name) => format!("{is} in {name}"),
-                Activity::Own if frame.function == "<module>" => is.to_owned(),
-                Activity::Own => format!("{is} in {}", frame.function),
+            let doing = match ThreadActivity::of(main) {
+                ThreadActivity::Collective(name) => format!("{} in {name}", verb("waits", "wait")),
+                ThreadActivity::DataLoader => format!("{is} in the DataLoader"),
+                ThreadActivity::Backward => format!("{is} in backward"),
+                ThreadActivity::Call(name) => format!("{is} in {name}"),
+                ThreadActivity::Own if frame.function == "<module>" => is.to_owned(),
+                ThreadActivity::Own => format!("{is} in {}", frame.function),
             };
             format!("{doing} at {}", place(frame))
         }
@@ -70,8 +69,8 @@ fn summary(group: &Group) -> String {
         RankState::InKernel => {
             format!("{does} not answer: waiting in the kernel, for a disk, NFS or the driver")
         }
-        RankState::Leaving => {
-            format!("{does} not answer: exiting, or past an `exec` or a close of all files")
+        RankState::Disconnected => {
+            format!("{does} not answer: exiting, or has called `exec` or closed all its files")
         }
         RankState::Unheard => format!("{is} on a node that does not answer"),
         RankState::Exited => format!("{has} exited"),
@@ -81,10 +80,10 @@ fn summary(group: &Group) -> String {
 }
 
 /// The main thread's stack in the order of a traceback, then the other threads.
-fn details(group: &Group) -> Vec<String> {
+fn details(group: &RankGroup) -> Vec<String> {
     let RankState::Stacks(Threads { main, .. }) = &group.state else { return Vec::new() };
     let mut lines = Vec::new();
-    let (shown, left_out) = abridge(main);
+    let (shown, left_out) = select_frames(main);
     for frame in shown.into_iter().rev() {
         let style = if frame.own { Style::new() } else { LIBRARY };
         lines.push(format!("{style}{}{style:#}", frame_line(frame)));
@@ -92,31 +91,31 @@ fn details(group: &Group) -> Vec<String> {
     if left_out > 0 {
         lines.push(format!("{LIBRARY}({} left out){LIBRARY:#}", count(left_out, "frame")));
     }
-    // A stack of one frame is all in the summary.
+    // The summary already shows a stack of one frame.
     if main.len() == 1 {
         lines.clear();
     }
-    for ((frame, name), numbers) in group.threads.iter().take(MOST_THREADS) {
+    for ((frame, name), numbers) in group.threads.iter().take(MAX_THREADS) {
         lines.push(format!("thread \"{}\" of {}: {}", printable(name), ranks(numbers), frame_line(frame)));
     }
     lines
 }
 
-/// The frames worth a line, and how many are not: the innermost few, then the user's own first.
-fn abridge(frames: &[Frame]) -> (Vec<&Frame>, usize) {
+/// The frames to show, and how many are left out. The three innermost have priority, then the user's own.
+fn select_frames(frames: &[StackFrame]) -> (Vec<&StackFrame>, usize) {
     let mut indices: Vec<_> = (0..frames.len()).collect();
     indices.sort_by_key(|&index| index >= 3 && !frames[index].own);
-    indices.truncate(MOST_FRAMES);
+    indices.truncate(MAX_FRAMES);
     indices.sort_unstable();
     let left_out = frames.len() - indices.len();
     (indices.into_iter().map(|index| &frames[index]).collect(), left_out)
 }
 
-fn frame_line(frame: &Frame) -> String {
+fn frame_line(frame: &StackFrame) -> String {
     printable(&format!("{} in {}", place(frame), frame.function))
 }
 
-fn place(frame: &Frame) -> String {
+fn place(frame: &StackFrame) -> String {
     let file = frame.file.rsplit_once("-packages/").filter(|_| !frame.own).map(|(_, file)| file);
     format!("{}:{}", file.unwrap_or(&frame.file), frame.line)
 }
@@ -132,19 +131,19 @@ mod tests {
     }
 
     #[test]
-    fn a_hang_points_at_the_odd_one_out() {
+    fn a_hang_report_marks_the_rank_that_differs() {
         let threads =
             vec![Thread { name: "fetch\n".into(), frames: frames("/v/ssl.py:1:read data.py:7:fetch") }];
         let stuck = RankState::Stacks(Threads { main: frames(LOADING), threads });
         let stacks = job(std::iter::repeat_n(at(ALL_REDUCE), 7).chain([stuck]));
         insta::assert_snapshot!(plain(&stacks, Some(Duration::from_secs(300)), false), @r#"
-        gpulaunch: no rank has written for 5m; the job goes on
+        gpulaunch: no rank has written for 5m; the job continues
           ranks 0-6 wait in all_reduce at train.py:88
               train.py:120 in <module>
               train.py:88 in step
               torch/distributed/c10d_logger.py:81 in wrapper
               torch/distributed/distributed_c10d.py:2935 in all_reduce
-          rank 7 is in the DataLoader at train.py:118  <- the odd one out
+          rank 7 is in the DataLoader at train.py:118  <- differs from the others
               train.py:118 in <module>
               torch/utils/data/dataloader.py:734 in __next__
               /v/lib/python3.12/queue.py:180 in get
@@ -154,11 +153,11 @@ mod tests {
     }
 
     #[test]
-    fn ranks_without_a_stack_say_why() {
+    fn a_rank_without_a_stack_is_shown_with_the_reason() {
         let stacks =
             job([RankState::Exited, RankState::Exited, RankState::InKernel, RankState::Unguarded, at("")]);
         insta::assert_snapshot!(plain(&stacks, None, true), @r"
-        gpulaunch: stacks, as asked; ending the job
+        gpulaunch: the stacks that you asked for; ending the job
           ranks 0-1 have exited
           rank 2 does not answer: waiting in the kernel, for a disk, NFS or the driver
           rank 3 has no guard to ask for a stack

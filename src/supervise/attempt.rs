@@ -6,30 +6,30 @@ use std::time::{Instant, SystemTime};
 
 use nix::sys::signal::Signal;
 
-use super::handle::{Mailbox, Message};
-use super::keeper::{Exit, Keeper, Order, Report};
-use super::machine::{Action, Event, Machine};
+use super::handle::{LoopMessage, Mailbox};
+use super::keeper::{Exit, Keeper, KeeperCommand, KeeperReport};
+use super::machine::{Machine, MachineAction, MachineEvent};
 use super::output::Relay;
-use super::signals::{FORWARDED, Listener, Origin, Received};
-use super::{Notice, trouble};
+use super::signals::{FORWARDED, ReceivedSignal, SignalListener, SignalSource};
+use super::{Notice, findings};
 use crate::model::finding::Finding;
 use crate::model::outcome::{Ending, Outcome, RankEnd, Status};
 use crate::plan::Worker;
 
-pub struct Attempt<'a> {
+pub struct RunningAttempt<'a> {
     number: u32,
     workers: &'a [Worker],
     relay: Relay<'a>,
     keeper: &'a mut Keeper,
     mailbox: &'a Mailbox,
-    signals: Listener,
+    signals: SignalListener,
     notify: &'a mut dyn FnMut(Notice),
     /// Empty until the keeper has started the workers.
     pids: Vec<i32>,
     exits: Vec<Option<Exit>>,
 }
 
-impl<'a> Attempt<'a> {
+impl<'a> RunningAttempt<'a> {
     pub fn start(
         number: u32,
         workers: &'a [Worker],
@@ -39,14 +39,14 @@ impl<'a> Attempt<'a> {
         notify: &'a mut dyn FnMut(Notice),
     ) -> Result<Self, Finding> {
         for (index, worker) in workers.iter().enumerate() {
-            let wiring = relay.connect(worker)?;
-            keeper.enlist(index, worker, wiring).map_err(trouble::no_resources)?;
+            let io_ends = relay.connect(worker)?;
+            keeper.add_worker(index, worker, io_ends).map_err(findings::no_resources)?;
         }
-        // Creating log files can hang with their file system, so up to here a signal ends us outright.
-        let signals = Listener::start().map_err(trouble::no_resources)?;
+        // Creating log files can hang, so until here a signal ends the launcher at once.
+        let signals = SignalListener::start().map_err(findings::no_resources)?;
         mailbox.take(is_stale);
-        mailbox.ring();
-        keeper.order(&Order::Start);
+        mailbox.make_readable();
+        keeper.send(&KeeperCommand::Start);
         let exits = vec![None; workers.len()];
         Ok(Self { number, workers, relay, keeper, mailbox, signals, notify, pids: Vec::new(), exits })
     }
@@ -56,22 +56,22 @@ impl<'a> Attempt<'a> {
             for event in self.wait(machine.deadline())? {
                 self.apply(machine, event);
             }
-            // Ctrl-C also kills the `tee` behind us, and a broken pipe would abort the ranks' checkpoint.
+            // Ctrl-C also kills a `tee` that reads our output, and a broken pipe would abort a checkpoint.
             if machine.stop_signal().is_none() {
                 self.relay.close_unread();
             }
         }
-        let remains = self.relay.finish(machine.verdict() == Some(Ending::Finished));
-        let late_signals = self.signals.finish().into_iter().map(Event::Signal);
+        let captured = self.relay.finish(machine.verdict() == Some(Ending::Finished));
+        let late_signals = self.signals.finish().into_iter().map(MachineEvent::Signal);
         for event in late_signals.collect::<Vec<_>>() {
             self.apply(machine, event);
         }
-        for message in self.mailbox.take(|message| matches!(message, Message::Warning(_))) {
-            self.read(message);
+        for message in self.mailbox.take(|message| matches!(message, LoopMessage::Warning(_))) {
+            self.handle_message(message);
         }
 
-        let started = self.workers.iter().zip(self.pids).zip(self.exits).zip(remains);
-        let ranks = started.map(|(((worker, pid), exit), remains)| {
+        let started = self.workers.iter().zip(self.pids).zip(self.exits).zip(captured);
+        let ranks = started.map(|(((worker, pid), exit), captured)| {
             let exit = exit.unwrap_or_else(|| killed(Some(SystemTime::now())));
             RankEnd {
                 rank: worker.rank,
@@ -82,139 +82,146 @@ impl<'a> Attempt<'a> {
                 status: exit.status,
                 ended: exit.at,
                 stopped: exit.stopped,
-                tail: remains.tail,
-                last_stdout: remains.last_stdout,
-                error_file: remains.error_file.read(),
+                tail: captured.tail,
+                last_stdout: captured.last_stdout,
+                error_file: captured.error_file.read(),
             }
         });
         Ok(Outcome { ending: machine.verdict().unwrap_or(Ending::Finished), ranks: ranks.collect() })
     }
 
     /// Relays output until something happens. Signals come first, since they explain exits.
-    fn wait(&mut self, deadline: Option<Instant>) -> Result<Vec<Event>, Finding> {
+    fn wait(&mut self, deadline: Option<Instant>) -> Result<Vec<MachineEvent>, Finding> {
         let others = [self.signals.as_fd(), self.mailbox.as_fd(), self.keeper.as_fd()];
-        let ([signalled, mail, reports], active) = self.relay.pump(others, deadline);
+        let ([signalled, mail, reports], active) = self.relay.wait_and_relay(others, deadline);
         let mut events = Vec::new();
         if signalled || mail || reports || !active {
-            events.extend(self.signals.take().into_iter().map(Event::Signal));
+            events.extend(self.signals.take().into_iter().map(MachineEvent::Signal));
         }
         if active {
-            events.push(Event::Activity);
+            events.push(MachineEvent::Activity);
         }
         if reports {
-            self.hear_keeper(&mut events)?;
+            self.read_keeper_reports(&mut events)?;
         }
         if mail {
-            let messages = self.mailbox.take(|message| *message != Message::Wake);
-            events.extend(messages.into_iter().filter_map(|message| self.read(message)));
+            let messages = self.mailbox.take(|message| *message != LoopMessage::Wake);
+            events.extend(messages.into_iter().filter_map(|message| self.handle_message(message)));
         }
-        events.push(Event::Tick);
+        events.push(MachineEvent::Tick);
         Ok(events)
     }
 
-    fn read(&mut self, message: Message) -> Option<Event> {
+    fn handle_message(&mut self, message: LoopMessage) -> Option<MachineEvent> {
         match message {
-            Message::Stop { attempt } => (attempt == self.number).then_some(Event::End(Ending::Elsewhere)),
-            Message::Signal(signal) => Some(Event::Signal(Received { signal, origin: Origin::Peer })),
-            Message::StacksDone => Some(Event::StacksDone),
-            Message::Hung => Some(Event::End(Ending::Hung)),
-            Message::Wake => None,
-            Message::Warning(finding) => {
+            LoopMessage::Stop { attempt } => {
+                (attempt == self.number).then_some(MachineEvent::End(Ending::Elsewhere))
+            }
+            LoopMessage::Signal(signal) => {
+                Some(MachineEvent::Signal(ReceivedSignal { signal, source: SignalSource::OtherLauncher }))
+            }
+            LoopMessage::StacksDone => Some(MachineEvent::StacksDone),
+            LoopMessage::Hung => Some(MachineEvent::End(Ending::Hung)),
+            LoopMessage::Wake => None,
+            LoopMessage::Warning(finding) => {
                 (self.notify)(Notice::Warning(finding));
                 None
             }
         }
     }
 
-    fn hear_keeper(&mut self, events: &mut Vec<Event>) -> Result<(), Finding> {
+    fn read_keeper_reports(&mut self, events: &mut Vec<MachineEvent>) -> Result<(), Finding> {
         let Some(reports) = self.keeper.reports() else {
-            return self.lose_keeper(events);
+            return self.handle_lost_keeper(events);
         };
         for report in reports {
             match report {
-                Report::Started { pids } => {
+                KeeperReport::Started { pids } => {
                     self.pids = pids;
                     (self.notify)(Notice::Started);
-                    events.push(Event::Started);
+                    events.push(MachineEvent::Started);
                 }
-                Report::CannotStart { index, errno } => {
+                KeeperReport::CannotStart { index, errno } => {
                     let error = io::Error::from_raw_os_error(errno);
-                    return Err(trouble::cannot_start(&self.workers[index], error));
+                    return Err(findings::cannot_start(&self.workers[index], error));
                 }
-                Report::Occupied => return Err(trouble::still_occupied()),
-                // These are the last words about the previous attempt.
-                Report::Exited { .. } | Report::Empty if self.pids.is_empty() => {}
-                Report::Exited { index, exit } => events.push(self.record(index, exit)),
-                Report::Empty => events.push(Event::Empty),
+                KeeperReport::PreviousAttemptRemains => return Err(findings::previous_attempt_remains()),
+                // These are late reports about the previous attempt.
+                KeeperReport::Exited { .. } | KeeperReport::Empty if self.pids.is_empty() => {}
+                KeeperReport::Exited { index, exit } => events.push(self.record(index, exit)),
+                KeeperReport::Empty => events.push(MachineEvent::Empty),
             }
         }
         Ok(())
     }
 
-    /// The workers die with their parent. Their process groups are the most that we can still reach.
-    fn lose_keeper(&mut self, events: &mut Vec<Event>) -> Result<(), Finding> {
+    /// The kernel kills the workers when the keeper dies. We can then kill only their process groups.
+    fn handle_lost_keeper(&mut self, events: &mut Vec<MachineEvent>) -> Result<(), Finding> {
         if self.pids.is_empty() {
-            return Err(trouble::no_resources(io::Error::other("the keeper process ended")));
+            return Err(findings::no_resources(io::Error::other("the keeper process ended")));
         }
-        (self.notify)(Notice::Warning(trouble::keeper_lost()));
+        (self.notify)(Notice::Warning(findings::keeper_lost()));
         for index in 0..self.workers.len() {
             if self.exits[index].is_none() {
                 super::keeper::signal_group(self.pids[index], Signal::SIGKILL);
                 events.push(self.record(index, killed(None)));
             }
         }
-        events.push(Event::Empty);
+        events.push(MachineEvent::Empty);
         Ok(())
     }
 
-    fn record(&mut self, index: usize, exit: Exit) -> Event {
+    fn record(&mut self, index: usize, exit: Exit) -> MachineEvent {
         self.exits[index] = Some(exit);
-        Event::Exited { rank: self.workers[index].rank, status: exit.status }
+        MachineEvent::Exited { rank: self.workers[index].rank, status: exit.status }
     }
 
-    fn apply(&mut self, machine: &mut Machine, event: Event) {
+    fn apply(&mut self, machine: &mut Machine, event: MachineEvent) {
         for action in machine.step(event, Instant::now()) {
             tracing::debug!(?event, ?action);
             match action {
-                Action::Stop(signal) => self.keeper.order(&Order::Stop(signal as i32)),
-                Action::Forward(signal) => self.keeper.order(&Order::Forward(signal as i32)),
-                Action::Sweep => {
-                    self.relay.allow_last_words();
-                    self.keeper.order(&Order::Sweep);
+                MachineAction::Stop(signal) => self.keeper.send(&KeeperCommand::Stop(signal as i32)),
+                MachineAction::Forward(signal) => self.keeper.send(&KeeperCommand::Forward(signal as i32)),
+                MachineAction::StopLeftovers => {
+                    self.relay.allow_final_output();
+                    self.keeper.send(&KeeperCommand::StopLeftovers);
                 }
-                Action::Kill => self.keeper.order(&Order::Kill),
-                Action::Suspend => {
+                MachineAction::Kill => self.keeper.send(&KeeperCommand::Kill),
+                MachineAction::Suspend => {
                     // SIGTSTP would be discarded in a worker's own session.
-                    self.keeper.order(&Order::Broadcast(libc::SIGSTOP));
+                    self.keeper.send(&KeeperCommand::Broadcast(libc::SIGSTOP));
                     self.signals.suspend();
-                    self.keeper.order(&Order::Broadcast(libc::SIGCONT));
-                    // Here and not from the queue, so that they come before the next tick.
+                    self.keeper.send(&KeeperCommand::Broadcast(libc::SIGCONT));
+                    // Apply these now and not from the signal queue, so that they come before the next tick.
                     for signal in [Signal::SIGCONT, Signal::SIGWINCH] {
-                        self.apply(machine, Event::Signal(Received { signal, origin: Origin::Process }));
+                        self.apply(
+                            machine,
+                            MachineEvent::Signal(ReceivedSignal { signal, source: SignalSource::Process }),
+                        );
                     }
                 }
-                Action::Resize => {
+                MachineAction::Resize => {
                     if self.relay.resize() {
-                        self.keeper.order(&Order::Broadcast(libc::SIGWINCH));
+                        self.keeper.send(&KeeperCommand::Broadcast(libc::SIGWINCH));
                     }
                 }
-                Action::Notify(notice) => (self.notify)(notice),
+                MachineAction::Notify(notice) => (self.notify)(notice),
             }
         }
     }
 }
 
-/// Whether a message that was sent between attempts is of no use to the next.
-fn is_stale(message: &Message) -> bool {
+/// Whether a message that was sent between attempts must not reach the next attempt.
+fn is_stale(message: &LoopMessage) -> bool {
     match message {
-        Message::StacksDone | Message::Hung => true,
-        // It would kill a worker that has yet to install its handler.
-        Message::Signal(signal) => FORWARDED.contains(signal),
-        Message::Stop { .. } | Message::Wake | Message::Warning(_) => false,
+        LoopMessage::StacksDone | LoopMessage::Hung => true,
+        // It would kill a worker that has not installed its handler yet.
+        LoopMessage::Signal(signal) => FORWARDED.contains(signal),
+        LoopMessage::Stop { .. } | LoopMessage::Wake | LoopMessage::Warning(_) => false,
     }
 }
 
-/// The end of a rank that got SIGKILL and whose exit we cannot collect.
+/// The exit of a rank that got SIGKILL and whose real status we cannot collect.
 fn killed(stopped: Option<SystemTime>) -> Exit {
     Exit { status: Status::Signal(libc::SIGKILL), at: SystemTime::now(), stopped }
 }

@@ -10,7 +10,7 @@ use nix::sys::signal::Signal;
 use super::output::Console;
 use crate::model::finding::Finding;
 
-/// Steers the job from any thread. No method blocks.
+/// Controls the job from any thread. No method blocks.
 #[derive(Clone)]
 pub struct Handle {
     mailbox: Mailbox,
@@ -24,43 +24,43 @@ impl Handle {
 
     /// Puts `text` on stderr, on lines of its own, after what the workers have written so far.
     pub fn say(&self, text: &str) {
-        self.stderr.say(text);
+        self.stderr.print(text);
     }
 
-    /// Raises `Notice::Warning`.
+    /// Emits `Notice::Warning`.
     pub fn warn(&self, finding: Finding) {
-        self.mailbox.send(Message::Warning(finding));
+        self.mailbox.send(LoopMessage::Warning(finding));
     }
 
-    /// Ends that attempt as `Ending::Elsewhere`, even if it has yet to start, and never a later one.
+    /// Ends that attempt, and no later one, as `Ending::Elsewhere`, even if it has not started yet.
     pub fn stop(&self, attempt: u32) {
-        self.mailbox.send(Message::Stop { attempt });
+        self.mailbox.send(LoopMessage::Stop { attempt });
     }
 
-    /// Acts on a signal that another launcher got. It raises no notice, and copies of one signal
-    /// count once, so every launcher may tell all the others. SIGKILL kills the workers at once.
+    /// Acts on a signal that another launcher got. It emits no notice, and copies of one signal
+    /// count once, so every launcher may forward it to all others. SIGKILL kills the workers at once.
     pub fn signal(&self, signal: Signal) {
-        self.mailbox.send(Message::Signal(signal));
+        self.mailbox.send(LoopMessage::Signal(signal));
     }
 
     /// Answers `Notice::StacksWanted`.
     pub fn stacks_done(&self) {
-        self.mailbox.send(Message::StacksDone);
+        self.mailbox.send(LoopMessage::StacksDone);
     }
 
     /// Ends the running attempt as `Ending::Hung`.
     pub fn end_hung(&self) {
-        self.mailbox.send(Message::Hung);
+        self.mailbox.send(LoopMessage::Hung);
     }
 
-    /// Ends `Supervisor::idle`, or the next call of it.
+    /// Makes the current or the next call of `Supervisor::idle` return.
     pub fn wake(&self) {
-        self.mailbox.send(Message::Wake);
+        self.mailbox.send(LoopMessage::Wake);
     }
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub enum Message {
+pub enum LoopMessage {
     Stop { attempt: u32 },
     Signal(Signal),
     StacksDone,
@@ -71,31 +71,31 @@ pub enum Message {
 
 /// A queue of messages that `poll` can wait for. Clones share it.
 #[derive(Clone)]
-pub struct Mailbox(Arc<(Mutex<Vec<Message>>, EventFd)>);
+pub struct Mailbox(Arc<(Mutex<Vec<LoopMessage>>, EventFd)>);
 
 impl Mailbox {
     pub fn new() -> io::Result<Self> {
-        let bell = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?;
-        Ok(Self(Arc::new((Mutex::default(), bell))))
+        let event_fd = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?;
+        Ok(Self(Arc::new((Mutex::default(), event_fd))))
     }
 
-    pub fn send(&self, message: Message) {
+    pub fn send(&self, message: LoopMessage) {
         self.messages().push(message);
-        self.ring();
+        self.make_readable();
     }
 
     /// Makes the descriptor readable until the next [`Self::take`].
-    pub fn ring(&self) {
+    pub fn make_readable(&self) {
         let _ = self.0.1.write(1);
     }
 
     /// Removes the wanted messages and leaves the others.
-    pub fn take(&self, wanted: impl Fn(&Message) -> bool) -> Vec<Message> {
+    pub fn take(&self, wanted: impl Fn(&LoopMessage) -> bool) -> Vec<LoopMessage> {
         let _ = self.0.1.read();
         self.messages().extract_if(.., |message| wanted(message)).collect()
     }
 
-    fn messages(&self) -> MutexGuard<'_, Vec<Message>> {
+    fn messages(&self) -> MutexGuard<'_, Vec<LoopMessage>> {
         self.0.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

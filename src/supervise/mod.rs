@@ -1,15 +1,15 @@
-//! Starts the workers, relays their output, and sees every one of them out.
+//! Starts the workers, relays their output, and makes sure that all of them end.
 //!
 //! [`machine`] decides, [`attempt`] is the loop around it, [`keeper`] is the second process that
-//! owns the workers, and [`output`] carries what they write. `docs/supervision.md` has the reasons.
+//! owns the workers, and [`output`] relays what they write. `docs/supervision.md` has the reasons.
 
 mod attempt;
+mod findings;
 mod handle;
 mod keeper;
 mod machine;
 mod output;
 pub mod signals;
-mod trouble;
 
 use std::os::fd::AsFd;
 use std::path::PathBuf;
@@ -18,22 +18,24 @@ use std::time::Duration;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::Signal;
 
-use self::attempt::Attempt;
+use self::attempt::RunningAttempt;
 pub use self::handle::Handle;
-use self::handle::{Mailbox, Message};
+use self::handle::{LoopMessage, Mailbox};
 use self::keeper::Keeper;
 pub use self::keeper::{ARGUMENT as KEEPER_ARGUMENT, main as keeper_main};
 use self::machine::{Machine, Policy};
 use self::output::Outputs;
-use self::signals::{Listener, Received};
+use self::signals::{ReceivedSignal, SignalListener};
 use crate::model::finding::Finding;
 use crate::model::outcome::{Ending, Outcome, Status};
 use crate::plan::Worker;
 use crate::request::{Logging, Supervision};
 use crate::sys::file_limit;
 
-/// How long a reader may take nothing before a launcher that was told to stop leaves without it.
-const READER_PATIENCE: Duration = Duration::from_secs(2);
+pub use SupervisorSettings as Settings; // OLD NAME
+
+/// After a signal to stop, the launcher exits if the reader of its output reads nothing for this long.
+const READER_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Call this first in `main`.
 ///
@@ -47,11 +49,11 @@ pub fn prepare_process() {
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Settings {
+pub struct SupervisorSettings {
     pub supervision: Supervision,
     pub logging: Logging,
     pub host: String,
-    /// Whoever sends us SIGTERM follows it with a SIGKILL of their own.
+    /// Whether a scheduler runs us. A scheduler sends its own SIGKILL some time after its SIGTERM.
     pub under_scheduler: bool,
 }
 
@@ -60,19 +62,19 @@ pub struct Settings {
 pub enum Notice {
     /// The log files of this run are under this directory.
     LogsAt(PathBuf),
-    /// Every worker runs.
+    /// All workers have started.
     Started,
     /// The first rank has failed, and the others are being stopped.
     Failing { rank: u32, status: Status },
     /// This launcher got a signal that ends the job.
     Signalled(Signal),
-    /// This launcher got a signal and passed it on. The job goes on.
+    /// This launcher got a signal and passed it on. The job continues.
     Forwarded(Signal),
-    /// These ranks get SIGKILL: `after` their time to stop, or else for a second Ctrl-C.
+    /// These ranks get SIGKILL: because the time `after` has passed, or else because of a second Ctrl-C.
     Killing { ranks: Vec<u32>, after: Option<Duration> },
-    /// No worker has written for the hang timeout. Comes once for each silence.
+    /// No worker has written for the hang timeout. Emitted once for each period of silence.
     Silent,
-    /// The silence is over.
+    /// A worker has written again after `Silent`.
     Writing,
     /// SIGQUIT. If `ending`, the job ends at [`Handle::stacks_done`].
     StacksWanted { ending: bool },
@@ -80,10 +82,10 @@ pub enum Notice {
     Warning(Finding),
 }
 
-/// Runs the attempts of one job. Dropping it waits until all output is written, so whatever should
-/// follow the workers' last words goes through [`Handle::say`] or comes after the drop.
+/// Runs the attempts of one job. Dropping it waits until all output is written, so text that must
+/// follow the workers' final output goes through [`Handle::say`] or is printed after the drop.
 pub struct Supervisor {
-    settings: Settings,
+    settings: SupervisorSettings,
     keeper: Keeper,
     outputs: Outputs,
     mailbox: Mailbox,
@@ -93,12 +95,12 @@ pub struct Supervisor {
 }
 
 impl Supervisor {
-    /// Returns while the keeper is still loading, so an early call takes that off the launch's path.
-    pub fn start(settings: Settings) -> Result<Self, Finding> {
+    /// Returns while the keeper is still loading, so call it early to overlap that time with other work.
+    pub fn start(settings: SupervisorSettings) -> Result<Self, Finding> {
         signals::end_on(settings.supervision.signals_to_handle.iter().flatten().copied());
-        let keeper = Keeper::start().map_err(trouble::no_resources)?;
-        let mailbox = Mailbox::new().map_err(trouble::no_resources)?;
-        let outputs = Outputs::open(&mailbox).map_err(trouble::no_resources)?;
+        let keeper = Keeper::start().map_err(findings::no_resources)?;
+        let mailbox = Mailbox::new().map_err(findings::no_resources)?;
+        let outputs = Outputs::open(&mailbox).map_err(findings::no_resources)?;
         Ok(Self { settings, keeper, outputs, mailbox, stop_signal: None, finished: None })
     }
 
@@ -106,33 +108,36 @@ impl Supervisor {
         Handle::new(self.mailbox.clone(), self.outputs.stderr())
     }
 
-    /// The signal that told us to stop, even if something else had ended the attempt before it.
-    /// There must be no restart after one.
+    /// The signal that stopped the job, even if the attempt had already ended for another reason.
+    /// There must be no restart after such a signal.
     pub fn stop_signal(&self) -> Option<Signal> {
         self.stop_signal
     }
 
-    /// Waits outside an attempt for a caller that must act on signals. Returns those that end a job or
-    /// are forwarded, which here do nothing else, or none after [`Handle::wake`].
+    /// Waits for signals while no attempt runs. Returns the signals that end a job or are forwarded, and
+    /// leaves it to the caller to act on them. Returns an empty list after [`Handle::wake`].
     pub fn idle(&mut self) -> Result<Vec<Signal>, Finding> {
-        let listener = Listener::start().map_err(trouble::no_resources)?;
-        let mut heard = Vec::new();
-        while heard.is_empty() && self.mailbox.take(|message| *message == Message::Wake).is_empty() {
+        let listener = SignalListener::start().map_err(findings::no_resources)?;
+        let mut signals_received = Vec::new();
+        while signals_received.is_empty()
+            && self.mailbox.take(|message| *message == LoopMessage::Wake).is_empty()
+        {
             let mut waits =
                 [listener.as_fd(), self.mailbox.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
             let _ = poll(&mut waits, PollTimeout::NONE);
-            for Received { signal, .. } in listener.take() {
+            for ReceivedSignal { signal, .. } in listener.take() {
                 match signal {
                     Signal::SIGTSTP => listener.suspend(),
                     _ if signals::JOB_CONTROL.contains(&signal) => {}
-                    _ => heard.push(signal),
+                    _ => signals_received.push(signal),
                 }
             }
         }
         let late = listener.finish().into_iter().map(|received| received.signal);
-        heard.extend(late.filter(|signal| !signals::JOB_CONTROL.contains(signal)));
-        self.stop_signal = self.stop_signal.or(heard.iter().copied().find(|&signal| signals::ends(signal)));
-        Ok(heard)
+        signals_received.extend(late.filter(|signal| !signals::JOB_CONTROL.contains(signal)));
+        self.stop_signal =
+            self.stop_signal.or(signals_received.iter().copied().find(|&signal| signals::ends(signal)));
+        Ok(signals_received)
     }
 
     /// Starts the workers and returns when all are gone. `notify` is called on this thread and must
@@ -149,12 +154,13 @@ impl Supervisor {
         }
         self.finished = None;
         if self.keeper.is_lost() {
-            self.keeper = Keeper::start().map_err(trouble::no_resources)?;
+            self.keeper = Keeper::start().map_err(findings::no_resources)?;
         }
         let ranks = workers.iter().map(|worker| worker.rank).collect();
         let mut machine = Machine::new(Policy::new(&self.settings), ranks);
         let relay = self.outputs.relay(&self.settings, attempt, run_id, workers, notify)?;
-        let running = Attempt::start(attempt, workers, relay, &mut self.keeper, &self.mailbox, notify)?;
+        let running =
+            RunningAttempt::start(attempt, workers, relay, &mut self.keeper, &self.mailbox, notify)?;
         let outcome = running.supervise(&mut machine, &self.settings.host);
         self.stop_signal = machine.stop_signal();
         let outcome = outcome?;
@@ -165,13 +171,13 @@ impl Supervisor {
 
 impl Drop for Supervisor {
     fn drop(&mut self) {
-        // What a successful job leaves running, such as an upload, was meant to outlive it.
+        // A process that a successful job leaves running, such as an upload, is meant to continue.
         let failed_elsewhere =
-            |attempt| !self.mailbox.take(|message| *message == Message::Stop { attempt }).is_empty();
+            |attempt| !self.mailbox.take(|message| *message == LoopMessage::Stop { attempt }).is_empty();
         if self.finished.is_some_and(|attempt| !failed_elsewhere(attempt)) {
             self.keeper.release();
         }
-        self.keeper.dismiss();
-        self.outputs.flush(self.stop_signal.map(|_| READER_PATIENCE));
+        self.keeper.shut_down();
+        self.outputs.flush(self.stop_signal.map(|_| READER_TIMEOUT));
     }
 }

@@ -24,46 +24,46 @@ use crate::model::exit;
 
 /// These end the job, as do those of `--signals-to-handle`.
 pub const ENDING: [Signal; 4] = [SIGTERM, SIGINT, SIGHUP, SIGQUIT];
-/// These are the workers' business.
+/// These are passed on to the workers, and the job continues.
 pub const FORWARDED: [Signal; 2] = [SIGUSR1, SIGUSR2];
 pub const JOB_CONTROL: [Signal; 3] = [SIGTSTP, SIGCONT, SIGWINCH];
-/// A handler that returns from one of these meets the same fault again.
+/// A handler that returns from one of these causes the same fault again.
 const FAULTS: [Signal; 4] = [SIGSEGV, SIGBUS, SIGFPE, SIGILL];
 
-/// SLURM sends SIGTERM twice. The second must not cut short the report of a job that the first ended.
-const ECHO_MILLISECONDS: i64 = 1000;
-/// A disk that does not answer must not keep us.
-const LAST_ACT_PATIENCE: Duration = Duration::from_secs(5);
+/// SLURM sends SIGTERM twice. The second must not interrupt the report of a job that the first ended.
+const DUPLICATE_WINDOW_MILLISECONDS: i64 = 1000;
+/// A file system that hangs must not prevent the exit.
+const EXIT_HOOK_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// From the handler to the listener: the reading and the writing end.
 static PIPE: OnceLock<(OwnedFd, OwnedFd)> = OnceLock::new();
 static LISTENING: AtomicBool = AtomicBool::new(false);
-/// One bit for each signal that ends the process when nobody listens.
+/// One bit for each signal that ends the process while there is no listener.
 static ENDS: AtomicU64 = AtomicU64::new(0);
-static ECHO_UNTIL: AtomicI64 = AtomicI64::new(0);
+static DUPLICATE_UNTIL: AtomicI64 = AtomicI64::new(0);
 /// From the handler to the thread of [`before_exit`].
-static LAST_ACT: OnceLock<PipeWriter> = OnceLock::new();
+static EXIT_HOOK: OnceLock<PipeWriter> = OnceLock::new();
 static IS_EXITING: AtomicBool = AtomicBool::new(false);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Received {
+pub struct ReceivedSignal {
     pub signal: Signal,
-    pub origin: Origin,
+    pub source: SignalSource,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Origin {
+pub enum SignalSource {
     /// A key such as Ctrl-C, or a hang-up.
     Terminal,
     Process,
     /// Another launcher of the job got it.
-    Peer,
+    OtherLauncher,
 }
 
 pub(super) fn prepare() {
     // With SIGCHLD ignored, as a parent may leave it, the kernel discards our children's statuses.
     set(SIGCHLD, SigHandler::SigDfl);
-    // SIGXFSZ comes with a log that outgrows `ulimit -f`, which is a full disk like any other.
+    // SIGXFSZ comes with a log that outgrows `ulimit -f`, which we treat like a full disk.
     for signal in FORWARDED.into_iter().chain([SIGXFSZ]) {
         set(signal, SigHandler::SigIgn);
     }
@@ -81,8 +81,9 @@ pub(super) fn end_on(signals: impl IntoIterator<Item = Signal>) {
     }
 }
 
-/// The signals that are meant for a job which also ends on `chosen`. A blocked signal is queued even
-/// if it is ignored, so whoever waits for signals must ask here, or `nohup` would be undone.
+/// Adds `chosen` to the signals that end the job, and returns all signals that end it or are forwarded.
+/// Code that blocks signals to wait for them must use this set: a blocked signal is queued even if it
+/// is ignored, so a blocked SIGHUP would defeat `nohup`.
 pub fn for_the_job(chosen: impl IntoIterator<Item = Signal>) -> SigSet {
     end_on(chosen);
     Signal::iterator().filter(|signal| ends(*signal)).chain(FORWARDED).collect()
@@ -92,22 +93,22 @@ pub fn ends(signal: Signal) -> bool {
     ENDS.load(SeqCst) & (1 << signal as i32) != 0
 }
 
-/// When a signal ends the process, `act` first gets the exit code, on a thread of its own. A further
-/// signal cuts it short. Only the first call counts.
+/// Before a signal ends the process, `act` is called with the exit code, on its own thread. A further
+/// signal ends the process without waiting for it. Only the first call of this function has an effect.
 pub fn before_exit(act: fn(u8)) -> io::Result<()> {
     let (mut reader, writer) = io::pipe()?;
     thread::Builder::new().spawn(move || {
         let mut exit_code = [0];
         if reader.read_exact(&mut exit_code).is_ok() {
             let _ = thread::Builder::new().spawn(move || {
-                thread::sleep(LAST_ACT_PATIENCE);
+                thread::sleep(EXIT_HOOK_TIMEOUT);
                 exit_at_once(exit_code[0]);
             });
             act(exit_code[0]);
             exit_at_once(exit_code[0]);
         }
     })?;
-    let _ = LAST_ACT.set(writer);
+    let _ = EXIT_HOOK.set(writer);
     Ok(())
 }
 
@@ -116,13 +117,13 @@ fn exit_at_once(exit_code: u8) -> ! {
     unsafe { libc::_exit(exit_code.into()) }
 }
 
-/// While it lives, signals queue up for it and none ends the process. One at a time.
-pub struct Listener {
+/// While it exists, signals are queued for it and none ends the process. Only one may exist at a time.
+pub struct SignalListener {
     queue: BorrowedFd<'static>,
     replaced: Vec<(Signal, SigHandler)>,
 }
 
-impl Listener {
+impl SignalListener {
     pub fn start() -> io::Result<Self> {
         let (queue, _) = match PIPE.get() {
             Some(pipe) => pipe,
@@ -138,20 +139,20 @@ impl Listener {
     }
 
     /// The signals since the last call. Never blocks.
-    pub fn take(&self) -> Vec<Received> {
+    pub fn take(&self) -> Vec<ReceivedSignal> {
         let mut records = [0; 512];
         let length = unistd::read(self.queue, &mut records).unwrap_or(0);
         decode(&records[..length])
     }
 
     /// Stops listening, and returns the signals that came too late for [`Self::take`].
-    pub fn finish(&self) -> Vec<Received> {
+    pub fn finish(&self) -> Vec<ReceivedSignal> {
         LISTENING.store(false, SeqCst);
         self.take()
     }
 
-    /// Stops this process as Ctrl-Z would have, and returns when it goes on. Where no shell is there
-    /// to resume us the kernel discards SIGTSTP, which is why this is not SIGSTOP.
+    /// Stops this process as Ctrl-Z would have, and returns when it continues. It uses SIGTSTP and
+    /// not SIGSTOP, because the kernel discards SIGTSTP if there is no shell that could resume us.
     pub fn suspend(&self) {
         let handler = set(SIGTSTP, SigHandler::SigDfl);
         let _ = raise(SIGTSTP);
@@ -159,13 +160,13 @@ impl Listener {
     }
 }
 
-impl AsFd for Listener {
+impl AsFd for SignalListener {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.queue
     }
 }
 
-impl Drop for Listener {
+impl Drop for SignalListener {
     fn drop(&mut self) {
         LISTENING.store(false, SeqCst);
         for &(signal, handler) in &self.replaced {
@@ -174,15 +175,15 @@ impl Drop for Listener {
     }
 }
 
-/// `timeout` sends its signal twice in a row. The kernel merges the two unless we are quick to take
-/// the first, and they must not count as a second Ctrl-C then.
-fn decode(records: &[u8]) -> Vec<Received> {
+/// `timeout` sends its signal twice in a row. The kernel merges the two unless we handle the first
+/// quickly. In that case the second must not count as a second Ctrl-C.
+fn decode(records: &[u8]) -> Vec<ReceivedSignal> {
     let one = |record: &[u8]| {
-        let origin = if record[1] == 0 { Origin::Process } else { Origin::Terminal };
-        Some(Received { signal: Signal::try_from(c_int::from(record[0])).ok()?, origin })
+        let source = if record[1] == 0 { SignalSource::Process } else { SignalSource::Terminal };
+        Some(ReceivedSignal { signal: Signal::try_from(c_int::from(record[0])).ok()?, source })
     };
     let mut received: Vec<_> = records.chunks_exact(2).filter_map(one).collect();
-    received.dedup_by(|later, earlier| later == earlier && later.origin == Origin::Process);
+    received.dedup_by(|later, earlier| later == earlier && later.source == SignalSource::Process);
     received
 }
 
@@ -196,16 +197,16 @@ extern "C" fn on_signal(number: c_int, info: *mut libc::siginfo_t, _context: *mu
     let is_ctrl_c = from_terminal && number == libc::SIGINT;
     if let Some((_, queue)) = PIPE.get().filter(|_| LISTENING.load(SeqCst)) {
         if ends {
-            ECHO_UNTIL.store(now + ECHO_MILLISECONDS, SeqCst);
+            DUPLICATE_UNTIL.store(now + DUPLICATE_WINDOW_MILLISECONDS, SeqCst);
         }
         let _ = unistd::write(queue, &[number as u8, from_terminal.into()]);
-    } else if ends && (is_ctrl_c || now >= ECHO_UNTIL.load(SeqCst)) {
+    } else if ends && (is_ctrl_c || now >= DUPLICATE_UNTIL.load(SeqCst)) {
         let exit_code = exit::for_signal(number);
-        let last_act = LAST_ACT.get().filter(|_| !IS_EXITING.swap(true, SeqCst));
-        if last_act.is_none_or(|pipe| unistd::write(pipe, &[exit_code]).is_err()) {
+        let exit_hook = EXIT_HOOK.get().filter(|_| !IS_EXITING.swap(true, SeqCst));
+        if exit_hook.is_none_or(|pipe| unistd::write(pipe, &[exit_code]).is_err()) {
             exit_at_once(exit_code);
         }
-        ECHO_UNTIL.store(now + ECHO_MILLISECONDS, SeqCst);
+        DUPLICATE_UNTIL.store(now + DUPLICATE_WINDOW_MILLISECONDS, SeqCst);
     }
     Errno::set_raw(errno);
 }
@@ -231,11 +232,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_signal_sent_twice_at_once_is_one_unless_it_was_typed() {
+    fn a_signal_sent_twice_at_once_counts_once_unless_it_was_typed() {
         let interrupt = SIGINT as u8;
         assert_eq!(
             decode(&[interrupt, 0, interrupt, 0]),
-            [Received { signal: SIGINT, origin: Origin::Process }]
+            [ReceivedSignal { signal: SIGINT, source: SignalSource::Process }]
         );
         assert_eq!(decode(&[interrupt, 1, interrupt, 1]).len(), 2);
     }

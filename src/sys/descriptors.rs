@@ -1,4 +1,4 @@
-//! Open files that cross from one process to another.
+//! Open files that pass from one process to another.
 
 use std::fs::{self, File};
 use std::io;
@@ -13,12 +13,12 @@ pub unsafe fn close_inherited() {
     let entries = fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
     let open: Vec<RawFd> = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
     for descriptor in open.into_iter().filter(|descriptor| *descriptor > libc::STDERR_FILENO) {
-        // SAFETY: the caller vouches that nothing owns it.
+        // SAFETY: the caller guarantees that nothing owns it.
         unsafe { libc::close(descriptor) };
     }
 }
 
-/// The path by which a worker opens a file of ours, for as long as we keep it open.
+/// A path with which a worker can open this file, for as long as we keep it open.
 pub fn path_for_workers(file: &File) -> io::Result<PathBuf> {
     // Not `getpid`: /proc may belong to another PID namespace.
     Ok(fs::canonicalize("/proc/self")?.join(format!("fd/{}", file.as_raw_fd())))

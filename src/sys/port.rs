@@ -1,19 +1,21 @@
-//! Keeps a TCP port for rank 0, from the moment we choose it until the job ends.
+//! Reserves a TCP port for rank 0, from the moment we choose it until the job ends.
 
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
 
 use socket2::{Domain, Socket, Type};
 
-/// A bound socket that never listens. Nobody is handed its port as a free one, yet torch's store,
-/// which sets `SO_REUSEADDR`, can bind over it.
+pub use ReservedPort as Held; // OLD NAME
+
+/// A bound socket that does not listen. The kernel does not give its port to a program that asks for
+/// a free port, but torch's store, which sets `SO_REUSEADDR`, can still bind to it.
 #[derive(Debug)]
-pub struct Held {
+pub struct ReservedPort {
     socket: Socket,
     number: u16,
 }
 
-impl Held {
+impl ReservedPort {
     pub fn any() -> io::Result<Self> {
         Self::bind(0, false)
     }
@@ -22,8 +24,8 @@ impl Held {
         Self::bind(port, false)
     }
 
-    /// As [`Self::exactly`], for a port that only closing connections still occupy. It does not
-    /// notice another holder, but it does notice a listener.
+    /// Like [`Self::exactly`], for a port that is in use only by connections that are closing. It fails
+    /// if another socket listens on the port, but not if another launcher has only reserved it.
     pub fn sharing(port: u16) -> io::Result<Self> {
         Self::bind(port, true)
     }
@@ -32,7 +34,7 @@ impl Held {
         self.number
     }
 
-    /// Connections inherit `SO_REUSEADDR`, so the store can bind while they last.
+    /// Connections inherit `SO_REUSEADDR`, so the store can bind while they are open.
     pub fn listen(self) -> io::Result<TcpListener> {
         // The kernel lowers the backlog to its own limit.
         self.socket.listen(u16::MAX.into())?;
@@ -47,7 +49,7 @@ impl Held {
             }
             Err(_) => (Socket::new(Domain::IPV4, Type::STREAM, None)?, (Ipv4Addr::UNSPECIFIED, port).into()),
         };
-        // Set before `bind`, the option would let two launchers hold the same port.
+        // If the option is set before `bind`, two launchers can reserve the same port.
         socket.set_reuse_address(share)?;
         socket.bind(&address.into())?;
         socket.set_reuse_address(true)?;
@@ -61,10 +63,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_held_port_keeps_out_another_holder_but_not_the_store() {
-        let held = Held::any().unwrap();
-        assert_eq!(Held::exactly(held.number()).unwrap_err().kind(), io::ErrorKind::AddrInUse);
-        let _store = TcpListener::bind(("0.0.0.0", held.number())).unwrap();
-        assert_eq!(Held::sharing(held.number()).unwrap_err().kind(), io::ErrorKind::AddrInUse);
+    fn a_reserved_port_cannot_be_reserved_again_but_the_store_can_bind_it() {
+        let reserved = ReservedPort::any().unwrap();
+        assert_eq!(ReservedPort::exactly(reserved.number()).unwrap_err().kind(), io::ErrorKind::AddrInUse);
+        let _store = TcpListener::bind(("0.0.0.0", reserved.number())).unwrap();
+        assert_eq!(ReservedPort::sharing(reserved.number()).unwrap_err().kind(), io::ErrorKind::AddrInUse);
     }
 }

@@ -1,4 +1,4 @@
-//! What /proc says about a process.
+//! Reads facts about a process from /proc.
 
 use std::fs::{self, File};
 use std::io::Read;

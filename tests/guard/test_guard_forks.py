@@ -1,4 +1,4 @@
-"""A forked child that fails on CUDA is told which line of its parent is to blame."""
+"""A forked child that fails on CUDA warned which line of its parent is to blame."""
 
 import pytest
 from support.driver import standin
@@ -53,17 +53,17 @@ def test_an_error_from_native_code_is_explained_too_and_reaches_the_report(box):
 
 
 @pytest.mark.parametrize("in_child", ["torch.cuda.seed()", "1 / 0"])
-def test_nothing_is_said_when_the_child_does_not_fail_on_cuda(box, in_child):
+def test_nothing_is_printed_when_the_child_does_not_fail_on_cuda(box, in_child):
     assert "first initialised" not in run(box, "", in_child).stderr
 
 
-def test_no_line_is_blamed_when_something_unseen_came_first(box):
+def test_no_line_is_named_if_code_outside_torch_initialised_cuda_first(box):
     result = run(box, "ctypes.CDLL('libcuda.so.1').cuInit(0)", "torch.cuda._lazy_init()")
     assert "Cannot re-initialize" in result.stderr
     assert "first initialised" not in result.stderr
 
 
-def test_real_torch_is_seen_and_then_left_as_it_was(box):
+def test_the_hooks_work_with_real_torch_and_are_then_removed(box):
     box.write(
         "job.py",
         """
@@ -82,4 +82,4 @@ def test_real_torch_is_seen_and_then_left_as_it_was(box):
     assert result.returncode == 0, result.stderr
     before, after = result.stderr.split("seeded\n")
     assert "first initialised" not in before and "job.py:2, before this process was forked" in after
-    assert "<gpulaunch guard>" not in result.stderr
+    assert "<gpulaunch guard" not in result.stderr

@@ -11,8 +11,8 @@ from support import BINARY, ROOT
 from support.job import unshare
 from support.sandbox import free_port, wait_until
 
-# Writes until the worker calls `ready`, so that a slow start on a loaded machine is no silence.
-CHATTER = 'while [ ! -e "ready$RANK" ]; do echo; sleep 0.05; done & exec python job.py'
+# Writes until the worker calls `ready`, so that a slow start on a loaded machine does not count as silence.
+PRINT_UNTIL_READY = 'while [ ! -e "ready$RANK" ]; do echo; sleep 0.05; done & exec python job.py'
 PRELUDE = """
 import ctypes, os, signal, sys, threading, time
 RANK = int(os.environ["RANK"])
@@ -28,7 +28,7 @@ SILENCE = "no rank has written"
 
 def job(box, text, ranks=1, *options):
     box.write("job.py", PRELUDE + text)
-    return ("--cpu", "--nproc-per-node", ranks, *options, "--", "sh", "-c", CHATTER)
+    return ("--cpu", "--nproc-per-node", ranks, *options, "--", "sh", "-c", PRINT_UNTIL_READY)
 
 
 def killed(box, text, ranks=1, *options):
@@ -81,14 +81,14 @@ def wait_until_ready(box, ranks):
     wait_until(lambda: len(list(box.path.glob("ready*"))) == ranks, "the workers to be ready")
 
 
-def test_the_odd_one_out_is_named(box):
+def test_the_rank_that_differs_is_named(box):
     stderr = killed(box, "stuck() if RANK == 1 else healthy()", 3)
     assert f"ranks 0, 2 are {HEALTHY.format(box.path)}\n" in stderr
-    assert f"rank 1 is {STUCK.format(box.path)}  <- the odd one out\n" in stderr
+    assert f"rank 1 is {STUCK.format(box.path)}  <- differs from the others\n" in stderr
 
 
-def test_a_live_rank_has_not_exited_where_proc_is_another_pid_namespaces(box):
-    # Ids that nothing outside is likely to have.
+def test_a_live_rank_is_shown_if_proc_belongs_to_another_pid_namespace(box):
+    # Process ids that are unlikely to exist outside the namespace.
     renumber = 'echo $(($(cat /proc/sys/kernel/pid_max) - 200)) > /proc/sys/kernel/ns_last_pid; exec "$@"'
     inside = *unshare("--pid", "--fork"), "sh", "-c", renumber, "-", BINARY
     result = box.run(
@@ -101,7 +101,7 @@ def test_ranks_inside_a_real_collective_and_a_real_dataloader(box):
     example = ROOT / "examples/failures/silent_hang.py"
     launcher = Running(box, "--cpu", "--nproc-per-node", 2, "--hang-timeout", 1, example)
     launcher.wait_for(f"rank 0 waits in all_reduce at {example}:")
-    launcher.wait_for(f"rank 1 is in the DataLoader at {example}:22  <- the odd one out")
+    launcher.wait_for(f"rank 1 is in the DataLoader at {example}:22  <- differs from the others")
     launcher.process.terminate()
     launcher.finish()
 
@@ -109,9 +109,9 @@ def test_ranks_inside_a_real_collective_and_a_real_dataloader(box):
 def test_a_report_harms_nothing_and_only_a_changed_one_is_repeated(box):
     text = """
 def slow(over): print(flush=True); ready(); over.wait()
-told, timed = threading.Event(), threading.Event()
-threading.Thread(target=lambda: (until("go"), told.set(), time.sleep(3), timed.set())).start()
-for over in told, timed: slow(over)
+started, timed = threading.Event(), threading.Event()
+threading.Thread(target=lambda: (until("go"), started.set(), time.sleep(3), timed.set())).start()
+for over in started, timed: slow(over)
 print(flush=True); until("end")
 """
     launcher = Running(box, *job(box, text, 1, "--hang-timeout", 1))
@@ -195,7 +195,7 @@ sys.exit(step()() is not None)
     assert launcher.finish() == 0
 
 
-def test_of_a_wrappers_several_pythons_the_one_with_torch_speaks(box):
+def test_if_a_wrapper_starts_several_pythons_the_one_with_torch_is_shown(box):
     box.write("job.py", PRELUDE + "sys.modules['torch'] = sys; open('first', 'w'); stuck()")
     box.write("monitor.py", PRELUDE + "healthy()")
     script = "python job.py & until [ -e first ]; do echo; sleep 0.05; done; python monitor.py"
@@ -205,7 +205,7 @@ def test_of_a_wrappers_several_pythons_the_one_with_torch_speaks(box):
     assert STUCK.format(box.path) in result.stderr
 
 
-def test_a_script_that_closes_every_descriptor_keeps_its_files_clean(box):
+def test_the_guard_writes_to_no_file_of_a_script_that_closes_every_descriptor(box):
     text = """
 os.closerange(3, 100)
 files = [open(f"file{number}", "w") for number in range(5)]
@@ -260,11 +260,11 @@ def ranks_with_a_stack(stderr):
 
 
 def two_nodes(box, text, *options):
-    meeting = ("--nnodes", 2, "--master-addr", "127.0.0.1", "--master-port", free_port())
-    return [job(box, text, 2, *meeting, "--node-rank", node, *options) for node in (0, 1)]
+    rendezvous = ("--nnodes", 2, "--master-addr", "127.0.0.1", "--master-port", free_port())
+    return [job(box, text, 2, *rendezvous, "--node-rank", node, *options) for node in (0, 1)]
 
 
-def test_on_several_nodes_silence_is_the_whole_jobs_and_there_is_one_report(box):
+def test_on_several_nodes_the_whole_job_must_be_silent_and_there_is_one_report(box):
     text = """
 if RANK == 3:
     ready()
@@ -277,7 +277,7 @@ healthy()
     stderr = "".join(node.stderr for node in nodes)
     assert stderr.count(SILENCE) == 1
     assert f"ranks 0-2 are {HEALTHY.format(box.path)}" in stderr
-    assert f"rank 3 is {STUCK.format(box.path)}  <- the odd one out" in stderr
+    assert f"rank 3 is {STUCK.format(box.path)}  <- differs from the others" in stderr
 
 
 def test_ctrl_backslash_on_any_node_shows_all_ranks_even_those_of_a_node_that_has_finished(box, terminal):

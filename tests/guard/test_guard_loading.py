@@ -1,17 +1,15 @@
-"""The guard loads into every Python from 3.8, and a script cannot tell."""
+"""The guard loads into every Python from 3.8, and does not change how a script runs."""
 
 import json
-import os
-import shutil
 import sys
-from pathlib import Path
 
 import pytest
+from support.python_versions import OLD, SUPPORTED
+from support.pythons import python
 
 ONE = ("--cpu", "--nproc-per-node", 1)
-OLD, SUPPORTED = ["2.7", "3.6", "3.7"], ["3.8", "3.9", "3.10", "3.11", "3.12", "3.13"]
 
-# The guard is what freezes a forked child's objects.
+# Only the guard freezes a forked child's objects.
 IS_GUARDED = """
 import gc, os
 before = getattr(gc, "get_freeze_count", int)()
@@ -25,22 +23,12 @@ import json, os, signal, subprocess, sys, threading
 print(json.dumps({
     "path": sys.path,
     "sitecustomize": getattr(sys.modules.get("sitecustomize"), "__file__", None),
-    "modules": [name for name in sys.modules if "guard" in name],
     "variables": {k: v for k, v in os.environ.items() if k == "PYTHONPATH" or "GPULAUNCH" in k},
     "threads": threading.active_count(),
     "blocked": sorted(signal.pthread_sigmask(signal.SIG_BLOCK, [])),
     "inherited": subprocess.check_output(["ls", "/proc/self/fd"], close_fds=False, text=True),
 }))
 """
-
-
-def python(version):
-    pyenv = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv"))
-    found = [
-        *pyenv.glob(f"versions/{version}.*/bin/python"),
-        shutil.which(f"python{version}", path="/usr/bin"),
-    ]
-    return found[0] or pytest.skip(f"no Python {version} here")
 
 
 def output(box, *args, **options):
@@ -114,7 +102,7 @@ def test_what_the_script_starts_is_not_guarded(box):
     assert not is_guarded(box, "python", "parent.py")
 
 
-def test_where_it_is_off_or_cannot_load_the_job_runs(box):
+def test_the_job_runs_if_the_guard_is_off_or_cannot_load(box):
     assert not is_guarded(box, "python", "job.py", options=["--no-guard"])
     assert not is_guarded(box, "python", "-I", "job.py")
 
@@ -165,10 +153,10 @@ def test_fork_warns_about_the_scripts_threads_but_not_ours(box, version):
                 warnings.simplefilter("always")
                 os.fork() or os._exit(0)
             return len(caught)
-        alone = warnings_of_a_fork()
+        without_threads = warnings_of_a_fork()
         os.fork() or os._exit(0)
         threading.Thread(target=threading.Event().wait, daemon=True).start()
-        print(alone, warnings_of_a_fork())
+        print(without_threads, warnings_of_a_fork())
         """,
     )
     assert output(box, "--", python(version), "job.py") == "0 1"
@@ -185,11 +173,11 @@ def test_a_fork_repeats_no_warning_and_loses_no_write(box, version):
             log.write("x")
             sys.exit()
         for _ in range(3):
-            warnings.warn(os.environ["RANK"] + " is told")
+            warnings.warn(os.environ["RANK"] + " warned")
             os.wait() if os.fork() else work()
         """,
     )
-    assert box.run(*ONE, "--", python(version), "job.py").stderr.count("0 is told") == 1
+    assert box.run(*ONE, "--", python(version), "job.py").stderr.count("0 warned") == 1
     assert (box.path / "log").read_text() == "xxx"
 
 
@@ -212,14 +200,46 @@ def test_every_way_to_start_a_process_works_with_warnings_as_errors(box, version
     assert printed.split() == ["fork", "spawn", "forkserver", "subprocess", "exec"]
 
 
-def test_a_plain_start_compiles_none_of_the_parts(box):
-    hooks = "type(os.environ).__setitem__.__globals__"
-    assert (
-        output(box, "--", "python", "-c", f"import os; os.environ['A'] = ''; print({hooks}['parts'])") == "{}"
+@pytest.mark.parametrize("version", SUPPORTED)
+def test_a_plain_start_loads_only_the_basic_modules_and_no_standard_python_module(box, version):
+    script = (
+        "import os, sys; os.environ['A'] = ''; print(*sys.modules.keys() - set(sys.builtin_module_names))"
     )
+    command = "--", python(version), "-c", script
+    added = set(output(box, *command).split()) - set(output(box, "--no-guard", *command).split())
+    basic = "channel encoding errors forks settings stacks startup variables wrappers"
+    expected = {"gpulaunch_guard", *(f"gpulaunch_guard.{name}" for name in basic.split())}
+    assert added - {"__future__", "_socket"} == expected
 
 
-def test_its_thread_takes_no_signal(box):
+@pytest.mark.parametrize("version", SUPPORTED)
+def test_a_script_gets_its_own_files_that_have_the_names_of_standard_modules(box, version):
+    names = "signal", "socket", "json", "typing", "traceback", "contextlib"
+    for name in names:
+        box.write(f"{name}.py", "MINE = True")
+    box.write("job.py", f"print(*(name for name in {names} if hasattr(__import__(name), 'MINE')))")
+    # An installation's `.pth` files may import some of them before the script starts.
+    command = "--", python(version), "job.py"
+    assert output(box, *command) == output(box, "--no-guard", *command) != ""
+
+
+@pytest.mark.parametrize("version", SUPPORTED)
+def test_a_module_loads_on_demand_when_no_descriptor_is_free(box, version):
+    box.write(
+        "job.py",
+        """
+        import importlib, resource
+        importlib.invalidate_caches()
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (0, hard))
+        print(importlib.import_module("gpulaunch_guard.cuda_init").initialised_at)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+        """,
+    )
+    assert output(box, "--", python(version), "job.py") == "None"
+
+
+def test_its_thread_receives_no_signal(box):
     box.write(
         "job.py",
         """

@@ -32,7 +32,7 @@ def run(box, stage, *lines, options=(), env=None):
         ("context", BLOCKING, 1),
     ],
 )
-def test_each_variable_has_its_own_last_moment(box, stage, variable, warnings):
+def test_each_variable_is_too_late_from_a_different_stage(box, stage, variable, warnings):
     result = run(box, stage, f"os.environ['{variable}'] = '1'", f"os.environ['{variable}'] = '2'")
     assert result.stderr.count("set-too-late") == warnings
     assert result.stderr.count(f"job.py:3 sets {variable}=1 too late") == warnings
@@ -53,7 +53,7 @@ def test_the_line_is_the_scripts_however_it_is_set(box, change):
         f"dict(os.environ)['{MASK}'] = '1'",
     ],
 )
-def test_no_warning_where_the_value_stays(box, harmless):
+def test_no_warning_if_the_value_is_unchanged(box, harmless):
     assert "set-too-late" not in run(box, "context", harmless).stderr
 
 
@@ -62,7 +62,7 @@ def test_the_warning_can_be_allowed(box):
     assert "too late" not in result.stderr
 
 
-def test_asking_does_not_load_the_driver(box):
+def test_the_check_does_not_load_the_driver(box):
     result = run(box, "start", f"os.environ['{MASK}'] = '1'", "print(open('/proc/self/maps').read())")
     assert "libc.so" in result.stdout and "libcuda" not in result.stdout
 
@@ -79,7 +79,7 @@ def test_asking_does_not_load_the_driver(box):
         (MASK, "", ["--cpu"], {}, ""),
     ],
 )
-def test_setdefault_replaces_only_what_nobody_chose(box, variable, before, options, env, expected):
+def test_setdefault_replaces_only_the_launchers_default(box, variable, before, options, env, expected):
     lines = [before, f"os.environ.setdefault('{variable}', '1')", f"os.system('echo =${variable}')"]
     result = run(box, "start", *lines, options=options, env=env)
     assert set(result.stdout.split()) == {f"={expected}"}

@@ -194,12 +194,12 @@ def test_what_cannot_be_sent_is_named(notebook):
             __module__ = "accelerate.accelerator"
         """
     )
-    for call, complaint in {
+    for call, message in {
         "lambda: step()": "cannot send `state` to the workers: it holds a CUDA tensor",
         "print, (fine, lock)": "cannot send `args[1]` to the workers: cannot pickle '_thread.lock'",
         "print, (Accelerator(),)": "it holds an `Accelerator`",
     }.items():
-        assert complaint in notebook.run(f"notebook_launcher({call})")["error"]
+        assert message in notebook.run(f"notebook_launcher({call})")["error"]
 
 
 def test_the_signature_is_accelerates():

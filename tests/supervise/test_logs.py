@@ -16,7 +16,7 @@ def files(directory):
     return {str(path.relative_to(run)): sorted(path.read_text().splitlines()) for path in found}
 
 
-def spoken(result):
+def worker_lines(result):
     """The workers' lines on each stream, without the launcher's."""
     endings = tuple(f"{word} {rank}" for word in ("out", "loss", "err") for rank in range(3))
     streams = (result.stdout, result.stderr)
@@ -48,11 +48,11 @@ def test_files_and_console_are_as_under_torchrun(box, flags):
     ours = box.run("--cpu", "--log-dir", "ours", *shared)
     theirs = box.run("-m", "torch.distributed.run", "--log-dir", "theirs", *shared, program=sys.executable)
     assert (ours.returncode, theirs.returncode) == (0, 0)
-    assert spoken(ours) == spoken(theirs) != [[], []]
+    assert worker_lines(ours) == worker_lines(theirs) != [[], []]
     assert files(box.path / "ours") == files(box.path / "theirs")
 
 
-def test_a_duplicate_filter_gets_whole_lines_even_if_they_showed_in_parts(box):
+def test_a_duplicate_filter_gets_whole_lines_even_if_they_were_shown_in_parts(box):
     body = "os.write(1, b'loss: '); wait_for('go'); os.write(1, b'3.5\\nother\\nlast loss')"
     flags = ["--log-dir", "logs", "--tee", 1, "--duplicate-stdout-filters", "loss"]
     launcher = job.start(box, body, *flags, ranks=1)
@@ -96,7 +96,7 @@ def test_without_a_log_dir_only_redirected_output_gets_files(box):
 
 def test_dev_null_as_the_log_dir_keeps_no_files(box):
     result = box.run(*job.options(1), "--log-dir", "/dev/null", "--redirects", 1, "--", *SPEAK)
-    assert (result.returncode, spoken(result)) == (0, [[], ["err 0"]])
+    assert (result.returncode, worker_lines(result)) == (0, [[], ["err 0"]])
     job.assert_nothing_left(box)
 
 
@@ -106,7 +106,7 @@ def test_a_log_dir_that_cannot_be_made_is_refused(box):
     assert "logs-unwritable" in result.stderr and "a-file" in result.stderr
 
 
-def test_logs_that_cannot_grow_warn_once_and_the_job_goes_on(box):
+def test_logs_that_cannot_grow_warn_once_and_the_job_continues(box):
     result = box.run(
         *job.options(2),
         *["--log-dir", "logs", "--tee", 1, "--", "seq", 100_000],
@@ -117,7 +117,7 @@ def test_logs_that_cannot_grow_warn_once_and_the_job_goes_on(box):
 
 
 @pytest.mark.parametrize("room", ["size=16k", "nr_inodes=3"])
-def test_a_full_log_disk_warns_once_and_the_job_goes_on(box, room):
+def test_a_full_log_disk_warns_once_and_the_job_continues(box, room):
     (box.path / "disk").mkdir()
     mounted = ["sh", "-c", f'mount -t tmpfs -o {room} none disk && exec "$@"', "sh", BINARY]
     flags = [*job.options(2), "--log-dir", "disk", "--tee", 1]

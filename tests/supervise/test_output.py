@@ -1,4 +1,4 @@
-"""The relay: whole lines, unchanged bytes, and readers that misbehave."""
+"""The relay: whole lines, unchanged bytes, and readers that stall or close."""
 
 import fcntl
 import os
@@ -11,7 +11,7 @@ import pytest
 from support import job
 from support.sandbox import wait_until
 
-# Writes numbered lines until the test says `go`, and keeps count in the size of a file.
+# Writes numbered lines until the test creates the file `go`, and keeps count in the size of a file.
 FLOOD = """
     ready()
     count = 0
@@ -72,7 +72,7 @@ def test_a_row_of_dots_that_never_pauses_shows_while_the_others_are_silent(box):
     assert set(job.finish(launcher).stdout) == {"."}
 
 
-def test_bytes_pass_unchanged_down_to_last_words_without_a_newline(box):
+def test_bytes_pass_unchanged_including_final_output_without_a_newline(box):
     data = bytes(range(256)) * 1000 + b"\r\n\xff end"
     (box.path / "data").write_bytes(data)
     result = box.run(*job.options(1), "-q", "--", "sh", "-c", "cat data; cat data >&2", text=False)
@@ -98,13 +98,13 @@ def test_a_partial_line_shows_and_another_rank_follows_on_a_new_line(box):
 
 
 @pytest.mark.parametrize(("flags", "prefix"), [([], ""), (["--tee", 3], "[default0]:")])
-def test_stdout_and_stderr_keep_their_order_in_one_place(box, flags, prefix):
+def test_stdout_and_stderr_keep_their_order_if_they_are_the_same_file(box, flags, prefix):
     body = "for number in range(2000): os.write(1 + number % 2, b'%d\\n' % number)"
     result = job.run(box, body, "-q", *flags, ranks=1, stderr=subprocess.STDOUT)
     assert result.stdout.split() == [f"{prefix}{number}" for number in range(2000)]
 
 
-def test_the_report_starts_on_a_line_of_its_own_after_the_last_words(box):
+def test_the_report_starts_on_a_new_line_after_the_final_output(box):
     result = job.run(box, "os.write(2, b'last words'); os._exit(3)", ranks=1, stderr=subprocess.STDOUT)
     before, after = result.stdout.split("\nlast words\n", 1)
     assert "code 3" in after and "code 3" not in before
@@ -128,7 +128,7 @@ def test_a_50_mb_line_passes_in_bounded_memory(box):
 
 
 @pytest.mark.parametrize("flags", [0, os.O_NONBLOCK], ids=["blocking", "non-blocking"])
-def test_a_stalled_reader_holds_the_workers_back_and_loses_nothing(box, flags):
+def test_a_stalled_reader_blocks_the_workers_and_no_output_is_lost(box, flags):
     launcher = job.start(box, FLOOD, preexec_fn=lambda: fcntl.fcntl(1, fcntl.F_SETFL, flags))
     await_stall(box)
     box.write("go", "")
@@ -150,7 +150,7 @@ def test_a_failure_is_handled_and_reported_while_the_reader_stalls(box):
     assert result.stdout.count("\n") >= sum(len(job.notes(box, "wrote", rank)) for rank in range(2))
 
 
-def test_a_helper_behind_a_failed_rank_gets_its_lines_past_a_stalled_reader(box):
+def test_the_lines_of_a_failed_ranks_helper_survive_a_stalled_reader(box):
     command = "seq 100000 > lines; cat lines & sleep 1; exit 3"
     launcher = box.start(*job.options(1), "--", "sh", "-c", command)
     assert any("code 3" in line for line in launcher.stderr)
@@ -165,7 +165,7 @@ def test_sigterm_ends_a_launcher_whose_reader_never_returns(box):
     job.assert_nothing_left(box)
 
 
-def test_a_stalled_reader_is_no_hang(box):
+def test_a_stalled_reader_is_not_a_hang(box):
     launcher = job.start(box, FLOOD, "--hang-timeout", 3, "--on-hang", "kill")
     workers = await_stall(box)
     assert psutil.wait_procs(workers, timeout=4)[0] == []
@@ -173,7 +173,7 @@ def test_a_stalled_reader_is_no_hang(box):
     assert job.finish(launcher).returncode == 0
 
 
-def test_a_reader_that_closes_ends_the_workers_as_it_would_without_us(box):
+def test_a_reader_that_closes_ends_the_workers_as_it_would_without_gpulaunch(box):
     launcher = box.start(*job.options(2), "--", "yes")
     assert launcher.stdout.readline() == "y\n"
     launcher.stdout.close()
@@ -200,14 +200,14 @@ def test_a_reader_that_dies_of_the_same_ctrl_c_does_not_abort_the_checkpoint(box
     assert job.notes(box, "saved", 0)
 
 
-def test_a_full_disk_under_stdout_warns_once_and_the_job_goes_on(box):
+def test_a_full_disk_under_stdout_warns_once_and_the_job_continues(box):
     with open("/dev/full", "w") as full:
         result = box.run(*job.options(2), "--", "seq", 200_000, stdout=full)
     assert result.returncode == 0
     assert result.stderr.count("output-lost") == 1
 
 
-def test_closed_standard_streams_are_no_obstacle(box):
+def test_a_job_runs_with_closed_standard_streams(box):
     result = job.run(box, "print('a'); note('ran')", preexec_fn=lambda: os.closerange(0, 3))
     assert result.returncode == 0
     assert job.notes(box, "ran", 1) == [""]

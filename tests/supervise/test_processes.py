@@ -34,7 +34,7 @@ def test_the_exit_code_is_that_of_the_rank_that_failed(box, death, code, named):
     job.assert_nothing_left(box)
 
 
-def test_a_rank_that_succeeds_early_disturbs_nobody(box):
+def test_a_rank_that_succeeds_early_does_not_stop_the_others(box):
     launcher = job.start(box, "ready()\nif RANK: wait_for('go'); print('done')")
     wait_until(
         lambda: job.notes(box, "ready", 0) and not psutil.pid_exists(int(job.notes(box, "ready", 0)[0]))
@@ -61,7 +61,7 @@ def test_as_pid_1_the_exit_code_is_the_ranks(box, proc):
     assert "unkillable" not in result.stderr
 
 
-def test_as_pid_1_sigterm_is_heard(box):
+def test_as_pid_1_sigterm_is_handled(box):
     worker = job.script(box, "ready(); time.sleep(600)")
     flags = job.unshare("--pid", "--fork", "--mount-proc")
     container = box.start(*flags, BINARY, *job.options(2), "--", *worker, program="unshare")
@@ -70,7 +70,7 @@ def test_as_pid_1_sigterm_is_heard(box):
     assert job.finish(container).returncode == 143
 
 
-def test_a_stopped_rank_is_woken_to_hear_of_a_failure(box):
+def test_a_stopped_rank_is_resumed_to_get_sigterm_after_a_failure(box):
     body = """
         signal.signal(signal.SIGTERM, lambda *_: (note("got", "TERM"), os._exit(0)))
         ready()
@@ -110,7 +110,7 @@ def test_no_descendant_outlives_a_killed_launcher(box, kill):
     job.assert_nothing_left(box)
 
 
-def test_a_killed_keeper_takes_the_workers_with_it(box):
+def test_the_workers_end_if_the_keeper_is_killed(box):
     launcher = job.start(box, "child(stubborn=True); ready(); time.sleep(600)")
     keeper = job.await_ready(box)[0].parent()
     assert keeper.name() == "gpu-keeper"
@@ -120,7 +120,7 @@ def test_a_killed_keeper_takes_the_workers_with_it(box):
     assert "keeper-lost" in result.stderr
 
 
-def test_a_daemon_of_a_successful_job_lives_on_and_does_not_delay_the_exit(box):
+def test_a_daemon_of_a_successful_job_keeps_running_and_does_not_delay_the_exit(box):
     result = job.run(box, "child(detached=True); print('done', end='')", ranks=1)
     daemon = psutil.Process(int(job.notes(box, "child", 0)[0]))
     assert not job.is_gone(daemon)

@@ -1,4 +1,4 @@
-"""Who gets which signal."""
+"""Which process gets which signal."""
 
 import os
 import signal
@@ -11,7 +11,7 @@ from support import job
 from support.sandbox import wait_until
 
 # Records what it gets, and exits with the code in the file `go`.
-PATIENT = """
+RECORDER = """
     child()
     record(signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
     ready()
@@ -22,7 +22,7 @@ PATIENT = """
 POD = {"KUBERNETES_SERVICE_HOST": "127.0.0.1"}
 
 
-def let_go(box, launcher, code=0):
+def let_exit(box, launcher, code=0):
     box.write("soon", str(code)).rename(box.path / "go")
     return job.finish(launcher)
 
@@ -33,30 +33,30 @@ def children(box):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
 def test_a_stopping_signal_reaches_each_rank_once_and_not_its_children(box, number):
-    launcher = job.start(box, PATIENT, start_new_session=True)
+    launcher = job.start(box, RECORDER, start_new_session=True)
     job.await_ready(box)
     os.killpg(launcher.pid, number)
     job.await_notes(box, "got")
     assert not any(map(job.is_gone, children(box)))
-    result = let_go(box, launcher)
+    result = let_exit(box, launcher)
     assert (result.returncode, result.stdout) == (128 + number, "saved\nsaved\n")
     assert job.await_notes(box, "got") == [[number.name]] * 2
     job.assert_nothing_left(box)
 
 
-def test_a_second_sigterm_is_neither_passed_on_nor_a_kill(box):
-    launcher = job.start(box, PATIENT)
+def test_a_second_sigterm_is_not_passed_on_and_kills_nothing(box):
+    launcher = job.start(box, RECORDER)
     job.await_ready(box)
     for count, number in [(1, signal.SIGTERM), (1, signal.SIGTERM), (2, signal.SIGUSR1)]:
         launcher.send_signal(number)
         got = job.await_notes(box, "got", count=count)
     assert got == [["SIGTERM", "SIGUSR1"]] * 2
-    result = let_go(box, launcher, code=5)
+    result = let_exit(box, launcher, code=5)
     assert (result.returncode, result.stdout) == (5, "saved\nsaved\n")
 
 
 def test_a_second_interrupt_kills_at_once(box):
-    launcher = job.start(box, PATIENT, "--shutdown-timeout", 600)
+    launcher = job.start(box, RECORDER, "--shutdown-timeout", 600)
     job.await_ready(box)
     launcher.send_signal(signal.SIGINT)
     job.await_notes(box, "got")
@@ -65,24 +65,24 @@ def test_a_second_interrupt_kills_at_once(box):
     job.assert_nothing_left(box)
 
 
-def test_under_a_scheduler_a_given_timeout_still_holds(box):
-    launcher = job.start(box, PATIENT, "--shutdown-timeout", 1, env=POD)
+def test_under_a_scheduler_a_given_timeout_still_applies(box):
+    launcher = job.start(box, RECORDER, "--shutdown-timeout", 1, env=POD)
     job.await_ready(box)
     launcher.terminate()
     assert job.finish(launcher).returncode == 143
 
 
 def test_under_a_scheduler_we_do_not_kill_after_sigterm(box):
-    launcher = job.start(box, PATIENT, env=POD)
+    launcher = job.start(box, RECORDER, env=POD)
     job.await_ready(box)
     launcher.terminate()
     with pytest.raises(subprocess.TimeoutExpired):
         launcher.wait(timeout=32)
-    assert let_go(box, launcher).stdout == "saved\nsaved\n"
+    assert let_exit(box, launcher).stdout == "saved\nsaved\n"
 
 
-def test_usr1_and_usr2_are_forwarded_and_the_job_goes_on(box):
-    launcher = job.start(box, PATIENT)
+def test_usr1_and_usr2_are_forwarded_and_the_job_continues(box):
+    launcher = job.start(box, RECORDER)
     job.await_ready(box)
     for count, number in enumerate([signal.SIGUSR1, signal.SIGUSR2, signal.SIGUSR1], start=1):
         launcher.send_signal(number)
@@ -90,13 +90,13 @@ def test_usr1_and_usr2_are_forwarded_and_the_job_goes_on(box):
     assert got == [["SIGUSR1", "SIGUSR2", "SIGUSR1"]] * 2
     loaders = children(box)
     assert not any(map(job.is_gone, loaders))
-    assert let_go(box, launcher).returncode == 0
+    assert let_exit(box, launcher).returncode == 0
     for loader in loaders:
         loader.kill()
 
 
 def test_a_signal_to_handle_is_forwarded_and_ends_the_job(box):
-    launcher = job.start(box, PATIENT, "--signals-to-handle", "SIGTERM,SIGUSR1", "--shutdown-timeout", 2)
+    launcher = job.start(box, RECORDER, "--signals-to-handle", "SIGTERM,SIGUSR1", "--shutdown-timeout", 2)
     job.await_ready(box)
     launcher.send_signal(signal.SIGUSR1)
     assert job.finish(launcher).returncode == 138
@@ -104,14 +104,14 @@ def test_a_signal_to_handle_is_forwarded_and_ends_the_job(box):
 
 
 def test_sigquit_ends_the_job_without_core_dumps(box):
-    launcher = job.start(box, PATIENT)
+    launcher = job.start(box, RECORDER)
     job.await_ready(box)
     launcher.send_signal(signal.SIGQUIT)
     assert job.await_notes(box, "got") == [["SIGTERM"]] * 2
-    assert let_go(box, launcher).returncode == 131
+    assert let_exit(box, launcher).returncode == 131
 
 
-def test_time_in_which_the_launcher_was_stopped_is_no_hang(box):
+def test_time_in_which_the_launcher_was_stopped_is_not_a_hang(box):
     launcher = job.start(
         box, "print('up'); wait_for('go')", "--hang-timeout", 4, "--on-hang", "kill", ranks=1
     )
@@ -121,16 +121,16 @@ def test_time_in_which_the_launcher_was_stopped_is_no_hang(box):
     launcher.send_signal(signal.SIGCONT)
     with pytest.raises(subprocess.TimeoutExpired):
         launcher.wait(timeout=1)
-    assert let_go(box, launcher).returncode == 0
+    assert let_exit(box, launcher).returncode == 0
 
 
 def test_under_nohup_sighup_does_nothing(box):
-    launcher = job.start(box, PATIENT, preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_IGN))
+    launcher = job.start(box, RECORDER, preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_IGN))
     job.await_ready(box)
     launcher.send_signal(signal.SIGHUP)
     launcher.send_signal(signal.SIGTERM)
     assert job.await_notes(box, "got") == [["SIGTERM"]] * 2
-    assert let_go(box, launcher).returncode == 143
+    assert let_exit(box, launcher).returncode == 143
 
 
 @pytest.mark.parametrize(
@@ -148,10 +148,10 @@ def test_under_nohup_sighup_does_nothing(box):
         ),
     ],
 )
-def test_behind_a_wrapper_the_program_gets_each_signal_once_and_its_time(box, shell, wrapper):
+def test_a_wrapped_program_gets_each_signal_once_and_has_time_to_exit(box, shell, wrapper):
     box.write(
         "wrapper.sh",
-        f"#!/bin/{shell}\n" + wrapper.format(" ".join(job.script(box, PATIENT))),
+        f"#!/bin/{shell}\n" + wrapper.format(" ".join(job.script(box, RECORDER))),
         executable=True,
     )
     launcher = box.start(*job.options(2), "--", "./wrapper.sh")
@@ -163,35 +163,37 @@ def test_behind_a_wrapper_the_program_gets_each_signal_once_and_its_time(box, sh
     with pytest.raises(subprocess.TimeoutExpired):
         launcher.wait(timeout=0.8)
     assert not any(map(job.is_gone, children(box)))
-    result = let_go(box, launcher)
+    result = let_exit(box, launcher)
     assert (result.returncode, result.stdout) == (143, "saved\nsaved\n")
     assert job.await_notes(box, "got") == [["SIGUSR1", "SIGTERM"]] * 2
     assert not (box.path / "next").exists()
     job.assert_nothing_left(box)
 
 
-def test_the_code_of_a_program_behind_a_wrapper_is_the_ranks(box):
-    launcher = box.start(*job.options(1), "--", "sh", "-c", " ".join(job.script(box, PATIENT)) + "; true")
+def test_a_rank_has_the_exit_code_of_its_wrapped_program(box):
+    launcher = box.start(*job.options(1), "--", "sh", "-c", " ".join(job.script(box, RECORDER)) + "; true")
     wrapper = job.await_ready(box, ranks=1)[0].parent()
     launcher.terminate()
     job.await_notes(box, "got", ranks=1)
     wait_until(lambda: job.is_gone(wrapper))
-    assert let_go(box, launcher, code=5).returncode == 5
+    assert let_exit(box, launcher, code=5).returncode == 5
 
 
-def test_a_tee_behind_the_program_gets_to_write_its_last_lines(box):
-    launcher = box.start(*job.options(1), "--", "sh", "-c", " ".join(job.script(box, PATIENT)) + " | tee log")
+def test_a_tee_that_reads_the_programs_output_writes_its_last_lines(box):
+    launcher = box.start(
+        *job.options(1), "--", "sh", "-c", " ".join(job.script(box, RECORDER)) + " | tee log"
+    )
     wrapper = job.await_ready(box, ranks=1)[0].parent()
     (tee,) = wait_until(lambda: [child for child in wrapper.children() if child.name() == "tee"])
     launcher.terminate()
     job.await_notes(box, "got", ranks=1)
     wait_until(lambda: job.is_gone(wrapper))
     tee.suspend()
-    let_go(box, launcher)
+    let_exit(box, launcher)
     assert (box.path / "log").read_text() == "saved\n"
 
 
-def test_a_wrapper_that_traps_and_leaves_does_not_strand_its_program(box):
+def test_the_program_gets_the_signal_if_its_wrapper_traps_it_and_exits(box):
     wrapper = "trap 'exit 0' TERM; sleep 600 & echo $$ > ready.$RANK; wait"
     launcher = box.start(*job.options(2), "--shutdown-timeout", 600, "--", "sh", "-c", wrapper)
     job.await_ready(box)
@@ -200,7 +202,7 @@ def test_a_wrapper_that_traps_and_leaves_does_not_strand_its_program(box):
     job.assert_nothing_left(box)
 
 
-def test_a_background_command_that_ignores_ctrl_c_does_not_hold_up_the_end(box):
+def test_a_background_command_that_ignores_ctrl_c_does_not_delay_the_exit(box):
     wrapper = "#!/bin/sh\nsh -c 'echo $$ > ready.$RANK; exec sleep 600' &\nwait\n"
     box.write("wrapper.sh", wrapper, executable=True)
     launcher = box.start(*job.options(2), "--shutdown-timeout", 600, "--", "./wrapper.sh")

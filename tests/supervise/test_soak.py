@@ -12,7 +12,7 @@ from support.sandbox import wait_until
 LAUNCHES = int(os.environ.get("SOAK_LAUNCHES", "35"))
 SEED = int(os.environ.get("SOAK_SEED", "0"))
 
-# Each rank has a child and a daemon, and writes until it is ended. One may meet a fault of its own.
+# Each rank has a child and a daemon, and writes until it is ended. One rank may also fail by itself.
 WORKER = """
     sleep 600 &
     (setsid sleep 600 &)
@@ -25,7 +25,7 @@ FAULTS = {
     "a rank exits": ("exit 7", None, {7}),
     "a rank crashes": ("kill -SEGV $$", None, {139}),
     "a rank stops": ("kill -STOP $$", lambda launcher: launcher.terminate(), {143, -15}),
-    # A signal that comes before `main` has begun kills the launcher outright, and nothing has started.
+    # A signal that comes before `main` has begun kills the launcher at once, before it starts anything.
     "TERM": ("", lambda launcher: launcher.terminate(), {143, -15}),
     "KILL": ("", lambda launcher: launcher.kill(), {-9}),
     "KILL to the group": ("", lambda launcher: os.killpg(launcher.pid, signal.SIGKILL), {-9}),

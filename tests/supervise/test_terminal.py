@@ -36,7 +36,7 @@ def test_only_the_stream_that_is_a_terminal_looks_like_one(box):
     assert terminal.process.stdout.read() == "False True\n"
 
 
-def test_tqdm_draws_the_same_bytes_as_without_us(box):
+def test_tqdm_draws_the_same_bytes_as_without_gpulaunch(box):
     program = """
         from tqdm import tqdm
         how = dict(mininterval=0, miniters=1, bar_format="{l_bar}{bar}|")

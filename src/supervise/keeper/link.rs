@@ -1,4 +1,4 @@
-//! What the launcher and the keeper tell each other: lines of JSON, with descriptors attached.
+//! The messages between the launcher and the keeper: lines of JSON, with descriptors attached.
 
 use std::collections::VecDeque;
 use std::io::{self, IoSlice, IoSliceMut};
@@ -12,15 +12,15 @@ use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, s
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::spawn::Launch;
+use super::spawn::SpawnSpec;
 use crate::model::outcome::Status;
 
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Order {
-    /// Comes with the worker's stdout and stderr.
-    Enlist {
+pub enum KeeperCommand {
+    /// Sent with the descriptors of the worker's stdout and stderr.
+    AddWorker {
         index: usize,
-        launch: Launch,
+        launch: SpawnSpec,
     },
     Start,
     /// A signal that asks each rank's own process to end.
@@ -29,8 +29,8 @@ pub enum Order {
     Forward(i32),
     /// A signal for every process of the job.
     Broadcast(i32),
-    /// SIGTERM for what the ranks have left behind.
-    Sweep,
+    /// SIGTERM for the processes that remain after the ranks have exited.
+    StopLeftovers,
     /// SIGKILL for every process of the job, until none is left.
     Kill,
     /// Exit, and kill nothing.
@@ -38,22 +38,22 @@ pub enum Order {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Report {
+pub enum KeeperReport {
     Started {
         pids: Vec<i32>,
     },
-    /// The workers before this one have been killed again.
+    /// The workers that had already started have been killed.
     CannotStart {
         index: usize,
         errno: i32,
     },
     /// A process of the previous attempt cannot be killed, so nothing was started.
-    Occupied,
+    PreviousAttemptRemains,
     Exited {
         index: usize,
         exit: Exit,
     },
-    /// No process of the job is left. Comes once for each start.
+    /// No process of the job is left. Sent once for each start.
     Empty,
 }
 
@@ -61,17 +61,17 @@ pub enum Report {
 pub struct Exit {
     pub status: Status,
     pub at: SystemTime,
-    /// When it was first told to stop.
+    /// When the rank first got a signal to stop.
     pub stopped: Option<SystemTime>,
 }
 
-pub struct Link {
+pub struct KeeperLink {
     socket: UnixStream,
     unfinished: Vec<u8>,
     descriptors: VecDeque<OwnedFd>,
 }
 
-impl Link {
+impl KeeperLink {
     pub fn new(socket: UnixStream) -> Self {
         Self { socket, unfinished: Vec::new(), descriptors: VecDeque::new() }
     }
@@ -94,7 +94,7 @@ impl Link {
         Ok(())
     }
 
-    /// Reads once, and returns the messages that are then complete. `None` means that the link is over.
+    /// Reads once, and returns the messages that are then complete. `None` means that the link is closed.
     pub fn receive<T: DeserializeOwned>(&mut self) -> Option<Vec<T>> {
         let mut buffer = [0; 16 * 1024];
         let mut slices = [IoSliceMut::new(&mut buffer)];
@@ -128,7 +128,7 @@ impl Link {
     }
 }
 
-impl AsFd for Link {
+impl AsFd for KeeperLink {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.socket.as_fd()
     }

@@ -1,7 +1,7 @@
 //! The keeper: a second process that is the parent of the workers and adopts all their orphans.
 //!
-//! It lives in a session of its own and blocks every signal, so whatever kills the launcher, or its
-//! whole process group, leaves the keeper to see their link close and to end the job's processes.
+//! It runs in its own session and blocks every signal, so it survives if the launcher or the launcher's
+//! whole process group is killed. The link between them then closes, and the keeper ends the job's processes.
 //! This file is the launcher's side of it.
 
 mod link;
@@ -19,33 +19,33 @@ use std::process::{Child, Command, Stdio};
 use nix::sys::signal::SigSet;
 use nix::unistd::setsid;
 
-use self::link::Link;
-pub use self::link::{Exit, Order, Report};
+use self::link::KeeperLink;
+pub use self::link::{Exit, KeeperCommand, KeeperReport};
 pub use self::process::main;
-use self::spawn::Launch;
+use self::spawn::SpawnSpec;
 pub use self::tree::signal_group;
-use super::output::Wiring;
+use super::output::WorkerIo;
 use crate::plan::Worker;
 
 pub const ARGUMENT: &str = "__keeper";
 /// Without "gpulaunch" in it, so that `pkill -9 gpulaunch` leaves the keeper to clean up.
 const NAME: &str = "gpu-keeper";
-/// This still leads to our own binary after an upgrade has replaced the file.
+/// This path still refers to our own binary after an upgrade has replaced the file.
 const OWN_BINARY: &str = "/proc/self/exe";
 
 pub struct Keeper {
     process: Child,
-    link: Link,
+    link: KeeperLink,
     is_lost: bool,
-    /// It was told to kill, and has not said that everything is gone.
+    /// It got `Kill`, and has not yet reported that all processes are gone.
     is_stuck: bool,
 }
 
 impl Keeper {
     pub fn start() -> io::Result<Self> {
-        let (ours, theirs) = UnixStream::pair()?;
+        let (our_end, their_end) = UnixStream::pair()?;
         let mut command = Command::new(OWN_BINARY);
-        command.arg0(NAME).arg(ARGUMENT).stdout(OwnedFd::from(theirs)).stderr(Stdio::null());
+        command.arg0(NAME).arg(ARGUMENT).stdout(OwnedFd::from(their_end)).stderr(Stdio::null());
         // SAFETY: `sigprocmask` and `setsid` are async-signal-safe, and nothing is allocated.
         unsafe {
             command.pre_exec(|| {
@@ -56,28 +56,31 @@ impl Keeper {
         }
         let process =
             command.spawn().map_err(|error| io::Error::other(format!("cannot run {OWN_BINARY}: {error}")))?;
-        Ok(Self { process, link: Link::new(ours), is_lost: false, is_stuck: false })
+        Ok(Self { process, link: KeeperLink::new(our_end), is_lost: false, is_stuck: false })
     }
 
-    /// Adds a worker for the next [`Order::Start`]. Index 0 begins a new list.
-    pub fn enlist(&mut self, index: usize, worker: &Worker, wiring: Wiring) -> io::Result<()> {
-        // Any rank may stop in a debugger, but piped input split between ranks is of no use to any.
+    /// Adds a worker for the next [`KeeperCommand::Start`]. Index 0 begins a new list.
+    pub fn add_worker(&mut self, index: usize, worker: &Worker, io_ends: WorkerIo) -> io::Result<()> {
+        // Any rank may stop in a debugger, but piped input would be useless if it were split between ranks.
         let reads_stdin = index == 0 || io::stdin().is_terminal();
-        let launch = Launch::new(worker, wiring.error_file, reads_stdin);
-        self.link.send(&Order::Enlist { index, launch }, &[wiring.stdout.as_fd(), wiring.stderr.as_fd()])
+        let launch = SpawnSpec::new(worker, io_ends.error_file, reads_stdin);
+        self.link.send(
+            &KeeperCommand::AddWorker { index, launch },
+            &[io_ends.stdout.as_fd(), io_ends.stderr.as_fd()],
+        )
     }
 
-    /// A keeper that is gone shows in [`Self::reports`].
-    pub fn order(&mut self, order: &Order) {
-        self.is_stuck |= matches!(order, Order::Kill);
-        let _ = self.link.send(order, &[]);
+    /// Ignores errors: if the keeper is gone, [`Self::reports`] returns `None`.
+    pub fn send(&mut self, command: &KeeperCommand) {
+        self.is_stuck |= matches!(command, KeeperCommand::Kill);
+        let _ = self.link.send(command, &[]);
     }
 
     /// Call when the descriptor is readable. `None` means that the keeper is gone.
-    pub fn reports(&mut self) -> Option<Vec<Report>> {
+    pub fn reports(&mut self) -> Option<Vec<KeeperReport>> {
         let reports = self.link.receive();
         self.is_lost = reports.is_none();
-        self.is_stuck &= !reports.iter().flatten().any(|report| matches!(report, Report::Empty));
+        self.is_stuck &= !reports.iter().flatten().any(|report| matches!(report, KeeperReport::Empty));
         reports
     }
 
@@ -87,11 +90,11 @@ impl Keeper {
 
     /// Lets whatever the workers left running outlive the keeper.
     pub fn release(&mut self) {
-        self.order(&Order::Release);
+        self.send(&KeeperCommand::Release);
     }
 
-    /// Has the keeper kill what is left, and waits for it unless that has failed before.
-    pub fn dismiss(&mut self) {
+    /// Makes the keeper kill the remaining processes and exit. Waits for it, unless an earlier kill is stuck.
+    pub fn shut_down(&mut self) {
         self.link.close();
         if !self.is_stuck {
             let _ = self.process.wait();

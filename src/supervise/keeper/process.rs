@@ -1,4 +1,4 @@
-//! The keeper's own `main`: it carries out orders, reaps, and kills everything when the link closes.
+//! The keeper's own `main`: it carries out commands, reaps, and kills everything when the link closes.
 
 use std::ffi::CString;
 use std::io;
@@ -13,15 +13,15 @@ use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::sys::socket::{getsockopt, sockopt};
 
-use super::link::{Exit, Link, Order, Report};
-use super::spawn::{self, Launch};
+use super::link::{Exit, KeeperCommand, KeeperLink, KeeperReport};
+use super::spawn::{self, SpawnSpec};
 use super::tree::{self, Tree};
-use super::wrapper::{self, Heir, Kind};
+use super::wrapper::{self, ProcessKind, WrappedProcess};
 use crate::model::exit;
 use crate::model::outcome::Status;
 
-/// How long the keeper waits for killed processes when the launcher is not there to time it.
-const PATIENCE: Duration = Duration::from_secs(10);
+/// How long the keeper waits for killed processes if the launcher does not set the deadline.
+const KILL_TIMEOUT: Duration = Duration::from_secs(10);
 const RETRY_MILLISECONDS: u8 = 100;
 
 /// The link is our stdout, which leaves stdin for the workers.
@@ -29,30 +29,30 @@ pub fn main() -> u8 {
     if getsockopt(&io::stdout(), sockopt::SockType).is_err() {
         return exit::USAGE;
     }
-    spawn::shed_inheritance();
-    let Ok(mut keeper) = Keeper::new() else {
+    spawn::reset_inherited_state();
+    let Ok(mut keeper) = KeeperProcess::new() else {
         return exit::FAILURE;
     };
-    if keeper.serve() == Parting::LinkClosed {
+    if keeper.serve() == ExitReason::LinkClosed {
         keeper.kill_and_wait();
     }
     exit::SUCCESS
 }
 
 #[derive(PartialEq, Eq)]
-enum Parting {
+enum ExitReason {
     Released,
     LinkClosed,
 }
 
-struct Keeper {
-    link: Link,
+struct KeeperProcess {
+    link: KeeperLink,
     children: SignalFd,
-    enlisted: Vec<(Launch, OwnedFd, OwnedFd)>,
-    /// Those whose end has not been reported.
+    pending: Vec<(SpawnSpec, OwnedFd, OwnedFd)>,
+    /// The ranks whose exit has not been reported.
     ranks: Vec<Rank>,
     /// Whether any process of the job is left.
-    occupied: bool,
+    has_processes: bool,
     killing: bool,
 }
 
@@ -62,104 +62,104 @@ struct Rank {
     stopped: Option<SystemTime>,
     /// Set once `pid` has been reaped.
     status: Option<Status>,
-    /// What a wrapper was running when it was told to stop. The rank lasts as long as they do.
-    heirs: Vec<Heir>,
+    /// The processes that a wrapper was running when it got the signal to stop. The rank ends when they do.
+    wrapped: Vec<WrappedProcess>,
 }
 
-impl Keeper {
+impl KeeperProcess {
     fn new() -> io::Result<Self> {
         prctl::set_name(&CString::new(super::NAME)?)?;
         prctl::set_child_subreaper(true)?;
         let flags = SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK;
         Ok(Self {
-            link: Link::new(io::stdout().as_fd().try_clone_to_owned()?.into()),
+            link: KeeperLink::new(io::stdout().as_fd().try_clone_to_owned()?.into()),
             children: SignalFd::with_flags(&SigSet::from(Signal::SIGCHLD), flags)?,
-            enlisted: Vec::new(),
+            pending: Vec::new(),
             ranks: Vec::new(),
-            occupied: false,
+            has_processes: false,
             killing: false,
         })
     }
 
-    fn serve(&mut self) -> Parting {
+    fn serve(&mut self) -> ExitReason {
         loop {
             let mut waits =
                 [self.link.as_fd(), self.children.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
             let _ = poll(&mut waits, PollTimeout::NONE);
-            let has_orders = waits[0].any() == Some(true);
-            // Before any order, so that a rank that ended by itself is not taken for one that we stopped.
+            let has_commands = waits[0].any() == Some(true);
+            // Reap before any command, so that a rank that ended by itself is not recorded as stopped by us.
             self.reap();
-            if has_orders {
-                let Some(orders) = self.link.receive() else {
-                    return Parting::LinkClosed;
+            if has_commands {
+                let Some(commands) = self.link.receive() else {
+                    return ExitReason::LinkClosed;
                 };
-                for order in orders {
-                    if let Some(parting) = self.obey(order) {
-                        return parting;
+                for command in commands {
+                    if let Some(reason) = self.execute(command) {
+                        return reason;
                     }
                 }
             }
-            // Again after each death, for a child that was forked while we were looking.
+            // Repeat after each exit, because a child may have been forked during the last scan of /proc.
             if self.killing {
                 self.broadcast(Signal::SIGKILL);
             }
         }
     }
 
-    fn obey(&mut self, order: Order) -> Option<Parting> {
-        match order {
-            Order::Enlist { index, launch } => {
-                self.enlisted.truncate(index);
-                self.enlisted.push((launch, self.link.take_descriptor()?, self.link.take_descriptor()?));
+    fn execute(&mut self, command: KeeperCommand) -> Option<ExitReason> {
+        match command {
+            KeeperCommand::AddWorker { index, launch } => {
+                self.pending.truncate(index);
+                self.pending.push((launch, self.link.take_descriptor()?, self.link.take_descriptor()?));
             }
-            Order::Start => {
+            KeeperCommand::Start => {
                 let report = self.start();
                 self.report(&report);
             }
-            Order::Stop(signal) => self.stop(signal.try_into().ok()?),
-            Order::Forward(signal) => self.forward(signal.try_into().ok()?),
-            Order::Broadcast(signal) => self.broadcast(signal.try_into().ok()?),
-            Order::Sweep => self.sweep(),
-            Order::Kill => self.killing = true,
-            Order::Release => return Some(Parting::Released),
+            KeeperCommand::Stop(signal) => self.stop(signal.try_into().ok()?),
+            KeeperCommand::Forward(signal) => self.forward(signal.try_into().ok()?),
+            KeeperCommand::Broadcast(signal) => self.broadcast(signal.try_into().ok()?),
+            KeeperCommand::StopLeftovers => self.stop_leftovers(),
+            KeeperCommand::Kill => self.killing = true,
+            KeeperCommand::Release => return Some(ExitReason::Released),
         }
         None
     }
 
-    fn start(&mut self) -> Report {
-        let enlisted = std::mem::take(&mut self.enlisted);
+    fn start(&mut self) -> KeeperReport {
+        let pending = std::mem::take(&mut self.pending);
         self.kill_and_wait();
-        if self.occupied {
-            return Report::Occupied;
+        if self.has_processes {
+            return KeeperReport::PreviousAttemptRemains;
         }
         self.killing = false;
-        for (index, (launch, stdout, stderr)) in enlisted.into_iter().enumerate() {
+        for (index, (launch, stdout, stderr)) in pending.into_iter().enumerate() {
             match launch.spawn(stdout, stderr) {
                 Ok(pid) => {
-                    self.ranks.push(Rank { index, pid, stopped: None, status: None, heirs: Vec::new() })
+                    self.ranks.push(Rank { index, pid, stopped: None, status: None, wrapped: Vec::new() })
                 }
                 Err(error) => {
                     self.kill_and_wait();
-                    return Report::CannotStart {
+                    return KeeperReport::CannotStart {
                         index,
                         errno: error.raw_os_error().unwrap_or(libc::EINVAL),
                     };
                 }
             }
-            self.occupied = true;
+            self.has_processes = true;
         }
-        Report::Started { pids: self.ranks.iter().map(|rank| rank.pid).collect() }
+        KeeperReport::Started { pids: self.ranks.iter().map(|rank| rank.pid).collect() }
     }
 
     fn stop(&mut self, signal: Signal) {
         let tree = Tree::new();
         for rank in &mut self.ranks {
             rank.stopped.get_or_insert_with(SystemTime::now);
-            let stopping = wrapper::stopping(&tree.family(rank.pid), signal);
-            for pid in stopping.recipients {
+            let stop_plan = wrapper::stop_plan(&tree.process_with_children(rank.pid), signal);
+            for pid in stop_plan.recipients {
                 tree::signal(pid, signal);
             }
-            rank.heirs = stopping.heirs;
+            rank.wrapped = stop_plan.wrapped;
             // A stopped process would not act on the signal.
             tree::signal_group(rank.pid, Signal::SIGCONT);
         }
@@ -168,21 +168,24 @@ impl Keeper {
     fn forward(&self, signal: Signal) {
         let tree = Tree::new();
         for rank in &self.ranks {
-            let heads = match rank.status {
+            let roots = match rank.status {
                 None => vec![rank.pid],
-                Some(_) => rank.heirs.iter().map(|heir| heir.pid).collect(),
+                Some(_) => rank.wrapped.iter().map(|process| process.pid).collect(),
             };
-            for pid in heads.into_iter().flat_map(|head| wrapper::recipients(&tree.family(head), signal)) {
+            for pid in roots
+                .into_iter()
+                .flat_map(|root| wrapper::recipients(&tree.process_with_children(root), signal))
+            {
                 tree::signal(pid, signal);
             }
         }
     }
 
-    fn sweep(&self) {
+    fn stop_leftovers(&self) {
         let tree = Tree::new();
-        for pid in if self.occupied { tree.descendants() } else { Vec::new() } {
-            // A `tee` may still hold a rank's last lines, and ends by itself once its writers have.
-            if tree.family(pid).kind != Kind::Filter {
+        for pid in if self.has_processes { tree.descendants() } else { Vec::new() } {
+            // A `tee` may still hold a rank's last lines, and ends by itself when its writers have ended.
+            if tree.process_with_children(pid).kind != ProcessKind::Filter {
                 tree::signal(pid, Signal::SIGTERM);
             }
             tree::signal(pid, Signal::SIGCONT);
@@ -190,16 +193,16 @@ impl Keeper {
     }
 
     fn broadcast(&self, signal: Signal) {
-        if self.occupied {
-            // The groups first, since they also catch what is forked while we look.
+        if self.has_processes {
+            // Signal the groups first, because that also reaches children that are forked during the scan.
             self.ranks.iter().for_each(|rank| tree::signal_group(rank.pid, signal));
             Tree::new().descendants().into_iter().for_each(|pid| tree::signal(pid, signal));
         }
     }
 
     fn kill_and_wait(&mut self) {
-        let deadline = Instant::now() + PATIENCE;
-        while self.occupied && Instant::now() < deadline {
+        let deadline = Instant::now() + KILL_TIMEOUT;
+        while self.has_processes && Instant::now() < deadline {
             self.broadcast(Signal::SIGKILL);
             let _ = poll(&mut [PollFd::new(self.children.as_fd(), PollFlags::POLLIN)], RETRY_MILLISECONDS);
             self.reap();
@@ -216,43 +219,43 @@ impl Keeper {
                 result => break result == 0,
             }
         };
-        if self.occupied && !any_left {
-            self.occupied = false;
-            self.report(&Report::Empty);
+        if self.has_processes && !any_left {
+            self.has_processes = false;
+            self.report(&KeeperReport::Empty);
         }
     }
 
     fn reaped(&mut self, pid: i32, status: Status) {
         for mut rank in std::mem::take(&mut self.ranks) {
-            rank.note_death(pid, status);
-            match rank.status.filter(|_| rank.heirs.is_empty()) {
+            rank.record_exit(pid, status);
+            match rank.status.filter(|_| rank.wrapped.is_empty()) {
                 Some(status) => {
                     let exit = Exit { status, at: SystemTime::now(), stopped: rank.stopped };
-                    self.report(&Report::Exited { index: rank.index, exit });
+                    self.report(&KeeperReport::Exited { index: rank.index, exit });
                 }
                 None => self.ranks.push(rank),
             }
         }
     }
 
-    /// A launcher that is gone shows when we next read.
-    fn report(&self, report: &Report) {
+    /// Ignores errors: if the launcher is gone, the next read fails.
+    fn report(&self, report: &KeeperReport) {
         let _ = self.link.send(report, &[]);
     }
 }
 
 impl Rank {
-    fn note_death(&mut self, pid: i32, status: Status) {
-        let is_heir = self.heirs.iter().any(|heir| heir.pid == pid);
-        // A wrapper that our signal killed has no say in how the rank ended.
-        if pid == self.pid || (is_heir && matches!(self.status, Some(Status::Signal(_)))) {
+    fn record_exit(&mut self, pid: i32, status: Status) {
+        let is_wrapped = self.wrapped.iter().any(|process| process.pid == pid);
+        // If a signal killed the wrapper, the rank's status is the status of the wrapped process.
+        if pid == self.pid || (is_wrapped && matches!(self.status, Some(Status::Signal(_)))) {
             self.status = Some(status);
         }
         if self.status.is_some() {
-            self.heirs.retain(|heir| tree::exists(heir.pid));
-            for heir in &mut self.heirs {
-                if let Some(signal) = heir.owed.take() {
-                    tree::signal(heir.pid, signal);
+            self.wrapped.retain(|process| tree::exists(process.pid));
+            for process in &mut self.wrapped {
+                if let Some(signal) = process.pending_signal.take() {
+                    tree::signal(process.pid, signal);
                 }
             }
         }

@@ -1,4 +1,4 @@
-//! Starts one worker, with nothing of the launcher's own state about it.
+//! Starts one worker, without the launcher's signal settings, descriptors or raised file limit.
 
 use std::ffi::OsString;
 use std::os::fd::OwnedFd;
@@ -19,7 +19,7 @@ use crate::sys::descriptors;
 use crate::sys::file_limit;
 
 /// Undoes what the keeper inherited and would pass on: ignored signals and open descriptors.
-pub fn shed_inheritance() {
+pub fn reset_inherited_state() {
     let default_action = [0_u64; 4];
     for signal in 1..=libc::SIGRTMAX() {
         // SAFETY: all zeroes are the kernel's `sigaction` for SIG_DFL. The C library's own call
@@ -31,27 +31,28 @@ pub fn shed_inheritance() {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Launch {
+pub struct SpawnSpec {
     executable: OsString,
     command: Vec<OsString>,
-    variables: Vec<(String, Value)>,
+    variables: Vec<(String, VariableValue)>,
     cpus: Option<Vec<usize>>,
     reads_stdin: bool,
     file_limit: Option<(u64, u64)>,
 }
 
-/// Nearly every value is text, which takes a fraction of the time to send.
+/// Nearly every value is text, which is much faster to send than bytes in JSON.
 #[derive(Debug, Serialize, Deserialize)]
-enum Value {
+enum VariableValue {
     Text(String),
     Bytes(OsString),
 }
 
-impl Launch {
+impl SpawnSpec {
     pub fn new(worker: &Worker, error_file: OsString, reads_stdin: bool) -> Self {
         let variables = worker.variables.iter().map(|(name, set)| (name.clone(), set.value.clone()));
         let variables = variables.chain([("TORCHELASTIC_ERROR_FILE".to_owned(), error_file)]);
-        let packed = |value: OsString| value.into_string().map_or_else(Value::Bytes, Value::Text);
+        let packed =
+            |value: OsString| value.into_string().map_or_else(VariableValue::Bytes, VariableValue::Text);
         Self {
             executable: worker.executable.clone().into(),
             command: worker.command.clone(),
@@ -62,15 +63,15 @@ impl Launch {
         }
     }
 
-    /// Returns the id of the worker, which is also that of its session and its process group.
+    /// Returns the id of the worker, which is also the id of its session and its process group.
     pub fn spawn(self, stdout: OwnedFd, stderr: OwnedFd) -> io::Result<i32> {
         let mut command = Command::new(&self.executable);
         if let Some((name, arguments)) = self.command.split_first() {
             command.arg0(name).args(arguments);
         }
         command.envs(self.variables.into_iter().map(|(name, value)| match value {
-            Value::Text(text) => (name, text.into()),
-            Value::Bytes(bytes) => (name, bytes),
+            VariableValue::Text(text) => (name, text.into()),
+            VariableValue::Bytes(bytes) => (name, bytes),
         }));
         let stdin = if self.reads_stdin { Stdio::inherit() } else { Stdio::null() };
         command.stdin(stdin).stdout(stdout).stderr(stderr);
@@ -82,7 +83,7 @@ impl Launch {
             if getppid() != keeper {
                 return Err(Errno::ESRCH.into());
             }
-            // Neither of these is worth the job: a cpuset or a limit may have shrunk since we looked.
+            // These two must not fail the job: a cpuset or a limit may have shrunk since pre-flight.
             if let Some(cpus) = &cpus {
                 let _ = sched_setaffinity(Pid::from_raw(0), cpus);
             }

@@ -8,12 +8,12 @@ use nix::errno::Errno;
 use nix::sys::signal::{Signal, kill, killpg};
 use nix::unistd::Pid;
 
-use super::wrapper::{Kind, Process};
+use super::wrapper::{Process, ProcessKind};
 use crate::sys::proc::{self, Stat};
 
-/// Who is whose child, in /proc's numbers. The scan is made once, and only if it is needed.
+/// The children of each process, by their ids in /proc. The scan is made once, and only if it is needed.
 pub struct Tree {
-    /// The keeper. This is not its own id where /proc belongs to an outer PID namespace.
+    /// The keeper's id in /proc. It differs from its process id if /proc belongs to an outer PID namespace.
     root: i32,
     children: OnceCell<HashMap<i32, Vec<i32>>>,
 }
@@ -34,23 +34,25 @@ impl Tree {
             return found;
         }
         let ids = |pid| -> Vec<i32> {
-            Status::of(pid).field("NSpid:").split_whitespace().filter_map(|id| id.parse().ok()).collect()
+            ProcStatus::of(pid).field("NSpid:").split_whitespace().filter_map(|id| id.parse().ok()).collect()
         };
         let our_depth = ids(self.root).len().checked_sub(1);
         found.into_iter().filter_map(|pid| ids(pid).get(our_depth?).copied()).collect()
     }
 
-    /// The process, and if it is a wrapper what it runs.
-    pub fn family(&self, pid: i32) -> Process {
-        let status = Status::of(pid);
+    /// The process, with its children if it is a wrapper.
+    pub fn process_with_children(&self, pid: i32) -> Process {
+        let status = ProcStatus::of(pid);
         let mask = |name| u64::from_str_radix(status.field(name), 16).unwrap_or(0);
-        // A script goes by its own name, and only its executable shows the shell.
+        // A script's process has the script's name. Only its executable shows that it is a shell.
         let executable = fs::read_link(format!("/proc/{pid}/exe")).unwrap_or_default();
-        let kind =
-            Kind::of(status.field("Name:"), &executable.file_name().unwrap_or_default().to_string_lossy());
+        let kind = ProcessKind::of(
+            status.field("Name:"),
+            &executable.file_name().unwrap_or_default().to_string_lossy(),
+        );
         let children =
-            if kind == Kind::Wrapper && proc::is_our_namespace() { self.children(pid) } else { &[] };
-        let children = children.iter().map(|&child| self.family(child)).collect();
+            if kind == ProcessKind::Wrapper && proc::is_our_namespace() { self.children(pid) } else { &[] };
+        let children = children.iter().map(|&child| self.process_with_children(child)).collect();
         Process { pid, kind, caught: mask("SigCgt:"), ignored: mask("SigIgn:"), children }
     }
 
@@ -58,7 +60,7 @@ impl Tree {
         self.children.get_or_init(|| self.scan()).get(&pid).map_or(&[], Vec::as_slice)
     }
 
-    /// Leaves out the root's own parent, so that an id that is reused meanwhile cannot close a circle.
+    /// Leaves out the root's own parent, so that an id that is reused during the scan cannot create a cycle.
     fn scan(&self) -> HashMap<i32, Vec<i32>> {
         let mut children: HashMap<_, Vec<_>> = HashMap::new();
         let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
@@ -73,9 +75,9 @@ impl Tree {
 }
 
 /// /proc/PID/status, which is empty for a process that is gone.
-struct Status(String);
+struct ProcStatus(String);
 
-impl Status {
+impl ProcStatus {
     fn of(pid: i32) -> Self {
         Self(
             String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/status")).unwrap_or_default())
@@ -88,7 +90,7 @@ impl Status {
     }
 }
 
-/// A process may end at any moment, so failure means nothing.
+/// A process may end at any moment, so errors are ignored.
 pub fn signal(pid: i32, signal: Signal) {
     let _ = kill(Pid::from_raw(pid), signal);
 }

@@ -1,25 +1,25 @@
-//! Who gets a rank's signal when the rank is a shell script around the real program.
+//! Decides which processes get a rank's signal if the rank is a shell script around the real program.
 //!
-//! A shell passes no signal on unless its script says so, and the whole process group is too many:
-//! DataLoader children that die abort the checkpoint.
+//! A shell forwards a signal only if its script has a trap for it. We cannot signal the whole process
+//! group either: the DataLoader's children would die, which aborts a checkpoint.
 
 use nix::sys::signal::Signal;
 
 /// These run another program and wait for it, without passing signals on.
 const WRAPPERS: &[&str] =
     &["sh", "bash", "dash", "ash", "zsh", "ksh", "mksh", "busybox", "csh", "tcsh", "time", "conda"];
-/// These carry a program's output, as in `| tee log`. They end by themselves, and it needs them until then.
+/// These relay a program's output, as in `| tee log`. They end by themselves, after the program.
 const FILTERS: &[&str] =
     &["tee", "cat", "grep", "sed", "awk", "gawk", "mawk", "tr", "cut", "ts", "gzip", "xz", "zstd", "logger"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum ProcessKind {
     Wrapper,
     Filter,
     Program,
 }
 
-impl Kind {
+impl ProcessKind {
     pub fn of(name: &str, executable: &str) -> Self {
         if FILTERS.contains(&name) {
             Self::Filter
@@ -34,7 +34,7 @@ impl Kind {
 #[derive(Clone, Debug)]
 pub struct Process {
     pub pid: i32,
-    pub kind: Kind,
+    pub kind: ProcessKind,
     /// The kernel's masks of the signals that have a handler, and that are ignored.
     pub caught: u64,
     pub ignored: u64,
@@ -42,72 +42,74 @@ pub struct Process {
     pub children: Vec<Process>,
 }
 
-/// A process behind a wrapper that the rank must wait for, should the wrapper end first.
+/// A process that a wrapper runs. If the wrapper ends first, the rank ends only when this process does.
 #[derive(Debug, PartialEq, Eq)]
-pub struct Heir {
+pub struct WrappedProcess {
     pub pid: i32,
     /// The signal that we send it if the wrapper ends without waiting for it.
-    pub owed: Option<Signal>,
+    pub pending_signal: Option<Signal>,
 }
 
 #[derive(Debug, Default, PartialEq, Eq)]
-pub struct Stopping {
+pub struct StopPlan {
     pub recipients: Vec<i32>,
-    pub heirs: Vec<Heir>,
+    pub wrapped: Vec<WrappedProcess>,
 }
 
-/// For a signal that ends the job. Wrappers get it too, or a script would go on to its next command.
-pub fn stopping(rank: &Process, signal: Signal) -> Stopping {
-    let mut all = Stopping { recipients: vec![rank.pid], heirs: Vec::new() };
+/// For a signal that ends the job. Wrappers get it too, or a script would continue with its next command.
+pub fn stop_plan(rank: &Process, signal: Signal) -> StopPlan {
+    let mut all = StopPlan { recipients: vec![rank.pid], wrapped: Vec::new() };
     for child in rank.programs() {
-        let below = stopping(child, signal);
-        let heirs = [Heir { pid: child.pid, owed: None }].into_iter().chain(below.heirs);
-        // A background command has inherited that it ignores SIGINT, and SIGHUP if behind `nohup`.
-        let is_deaf = child.is_in_background() && has(child.ignored, signal);
-        if is_deaf || rank.passes_on(signal, child) {
-            let owed = Some(if is_deaf { Signal::SIGTERM } else { signal });
-            all.heirs.extend(heirs.map(|heir| Heir { owed, ..heir }));
+        let below = stop_plan(child, signal);
+        let wrapped =
+            [WrappedProcess { pid: child.pid, pending_signal: None }].into_iter().chain(below.wrapped);
+        // A background command ignores SIGINT, and under `nohup` also SIGHUP.
+        let ignores_signal = child.is_in_background() && has(child.ignored, signal);
+        if ignores_signal || rank.passes_on(signal, child) {
+            let pending_signal = Some(if ignores_signal { Signal::SIGTERM } else { signal });
+            all.wrapped.extend(wrapped.map(|process| WrappedProcess { pending_signal, ..process }));
         } else {
             all.recipients.extend(below.recipients);
-            all.heirs.extend(heirs);
+            all.wrapped.extend(wrapped);
         }
     }
     all
 }
 
-/// For a signal after which the job goes on. It must not kill a wrapper, nor a helper such as `sleep`.
+/// For a signal after which the job continues. It must not kill a wrapper or a helper such as `sleep`.
 pub fn recipients(rank: &Process, signal: Signal) -> Vec<i32> {
     let reached = rank.reached_by(signal);
     let pids = |keep: &dyn Fn(&Process) -> bool| -> Vec<i32> {
         reached.iter().filter(|process| keep(process)).map(|process| process.pid).collect()
     };
-    let prepared = pids(&|process| process.handles(signal));
-    // With nobody prepared for it, it does to the program what it would do without a wrapper.
-    if prepared.is_empty() { pids(&|process| process.programs().next().is_none()) } else { prepared }
+    let with_handler = pids(&|process| process.handles(signal));
+    // If no process has a handler, the innermost programs get the signal, as they would without a wrapper.
+    if with_handler.is_empty() { pids(&|process| process.programs().next().is_none()) } else { with_handler }
 }
 
 impl Process {
     fn programs(&self) -> impl Iterator<Item = &Self> {
-        self.children.iter().filter(|child| child.kind != Kind::Filter)
+        self.children.iter().filter(|child| child.kind != ProcessKind::Filter)
     }
 
     fn reached_by(&self, signal: Signal) -> Vec<&Self> {
-        let ours = self.programs().filter(|child| !self.passes_on(signal, child));
-        [self].into_iter().chain(ours.flat_map(|child| child.reached_by(signal))).collect()
+        let direct = self.programs().filter(|child| !self.passes_on(signal, child));
+        [self].into_iter().chain(direct.flat_map(|child| child.reached_by(signal))).collect()
     }
 
     /// Bash catches every fatal signal, even SIGVTALRM, once it has an EXIT trap, and still dies of it.
     fn handles(&self, signal: Signal) -> bool {
-        has(self.caught, signal) && !(self.kind == Kind::Wrapper && has(self.caught, Signal::SIGVTALRM))
+        has(self.caught, signal)
+            && !(self.kind == ProcessKind::Wrapper && has(self.caught, Signal::SIGVTALRM))
     }
 
-    /// The pattern `trap 'kill $pid' TERM; program & wait`. That a command is in the background shows
-    /// nothing if the shell is itself.
+    /// The pattern `trap 'kill $pid' TERM; program & wait`. If the shell is itself in the background, all
+    /// its commands seem to be, so the pattern cannot be recognised.
     fn passes_on(&self, signal: Signal, child: &Self) -> bool {
         self.handles(signal) && child.is_in_background() && !has(self.ignored, Signal::SIGINT)
     }
 
-    /// A shell has such commands ignore SIGINT and SIGQUIT, and few programs take back the latter.
+    /// A shell makes background commands ignore SIGINT and SIGQUIT, and few programs change that for SIGQUIT.
     fn is_in_background(&self) -> bool {
         has(self.ignored, Signal::SIGQUIT)
     }
@@ -121,14 +123,14 @@ fn has(mask: u64, signal: Signal) -> bool {
 mod tests {
     use nix::sys::signal::Signal::*;
 
-    use super::Kind::{Filter, Program, Wrapper};
+    use super::ProcessKind::{Filter, Program, Wrapper};
     use super::*;
 
     fn mask(signals: &[Signal]) -> u64 {
         signals.iter().map(|&signal| 1 << (signal as i32 - 1)).sum()
     }
 
-    fn process(pid: i32, kind: Kind, caught: &[Signal], children: Vec<Process>) -> Process {
+    fn process(pid: i32, kind: ProcessKind, caught: &[Signal], children: Vec<Process>) -> Process {
         Process { pid, kind, caught: mask(caught), ignored: 0, children }
     }
 
@@ -141,7 +143,7 @@ mod tests {
     }
 
     #[test]
-    fn who_gets_which_signal() {
+    fn each_signal_goes_to_the_right_processes() {
         const BOTH: &[Signal] = &[SIGTERM, SIGUSR1];
         let shell = |caught, children| process(1, Wrapper, caught, children);
         let tee = process(3, Filter, &[], vec![]);
@@ -162,31 +164,34 @@ mod tests {
                 &[2],
             ),
         ];
-        for (name, rank, terminated, told) in cases {
-            assert_eq!(stopping(&rank, SIGTERM).recipients, terminated, "{name}");
-            assert_eq!(recipients(&rank, SIGUSR1), told, "{name}");
+        for (name, rank, terminated, forwarded_to) in cases {
+            assert_eq!(stop_plan(&rank, SIGTERM).recipients, terminated, "{name}");
+            assert_eq!(recipients(&rank, SIGUSR1), forwarded_to, "{name}");
         }
     }
 
     #[test]
-    fn a_program_that_its_wrapper_should_tell_is_owed_a_signal_that_it_can_get() {
+    fn if_the_wrapper_should_forward_a_signal_the_pending_signal_is_not_an_ignored_one() {
         let rank = process(1, Wrapper, &[SIGINT, SIGHUP], vec![background(python(&[]))]);
-        for (signal, owed) in [(SIGHUP, Some(SIGHUP)), (SIGINT, Some(SIGTERM)), (SIGTERM, None)] {
-            assert_eq!(stopping(&rank, signal).heirs, [Heir { pid: 2, owed }]);
+        for (signal, pending_signal) in [(SIGHUP, Some(SIGHUP)), (SIGINT, Some(SIGTERM)), (SIGTERM, None)] {
+            assert_eq!(stop_plan(&rank, signal).wrapped, [WrappedProcess { pid: 2, pending_signal }]);
         }
     }
 
     #[test]
-    fn a_background_command_that_ignores_ctrl_c_is_owed_sigterm_by_any_shell() {
+    fn a_background_command_that_ignores_ctrl_c_has_sigterm_pending_under_any_shell() {
         let rank = process(1, Wrapper, &[], vec![background(python(&[]))]);
-        assert_eq!(stopping(&rank, SIGINT).heirs, [Heir { pid: 2, owed: Some(SIGTERM) }]);
+        assert_eq!(
+            stop_plan(&rank, SIGINT).wrapped,
+            [WrappedProcess { pid: 2, pending_signal: Some(SIGTERM) }]
+        );
     }
 
     #[test]
-    fn a_script_is_known_by_its_shell() {
-        assert_eq!(Kind::of("train.sh", "bash"), Wrapper);
-        assert_eq!(Kind::of("conda", "python3.11"), Wrapper);
-        assert_eq!(Kind::of("tee", "busybox"), Filter);
-        assert_eq!(Kind::of("train.py", "python3.11"), Program);
+    fn a_script_is_recognised_by_its_shell() {
+        assert_eq!(ProcessKind::of("train.sh", "bash"), Wrapper);
+        assert_eq!(ProcessKind::of("conda", "python3.11"), Wrapper);
+        assert_eq!(ProcessKind::of("tee", "busybox"), Filter);
+        assert_eq!(ProcessKind::of("train.py", "python3.11"), Program);
     }
 }

@@ -9,24 +9,24 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::Signal::{self, *};
 
 use self::silence::Silence;
-use super::signals::{ENDING, FORWARDED, Origin, Received};
-use super::{Notice, Settings, trouble};
+use super::signals::{ENDING, FORWARDED, ReceivedSignal, SignalSource};
+use super::{Notice, SupervisorSettings, findings};
 use crate::model::outcome::{Ending, Status};
 
 /// torchrun's default for `--shutdown-timeout`.
 const GRACE: Duration = Duration::from_secs(30);
-/// For what the ranks leave behind: enough for Python's resource tracker to free shared memory.
-const SWEEP_GRACE: Duration = Duration::from_millis(500);
-/// A killed process can take many seconds to give back pinned memory. Beyond this it is stuck.
-const KILL_PATIENCE: Duration = Duration::from_secs(60);
-/// After this much of that, one more Ctrl-C leaves the process behind.
-const STUCK: Duration = Duration::from_secs(2);
+/// For processes that outlive their ranks: enough for Python's resource tracker to free shared memory.
+const LEFTOVER_GRACE: Duration = Duration::from_millis(500);
+/// A killed process can take many seconds to free pinned memory. After this time it counts as stuck.
+const KILL_TIMEOUT: Duration = Duration::from_secs(60);
+/// From this long after SIGKILL, one more Ctrl-C makes the launcher stop waiting for the process.
+const STUCK_AFTER: Duration = Duration::from_secs(2);
 /// How long SIGQUIT waits for the stacks.
-const STACKS_PATIENCE: Duration = Duration::from_secs(15);
-/// Within this time, a signal that comes by two routes is one signal.
-const ECHO: Duration = Duration::from_secs(1);
-/// The same for a signal that a scheduler sends to every node, and that the first tells the others of.
-const PEER_ECHO: Duration = Duration::from_secs(5);
+const STACKS_TIMEOUT: Duration = Duration::from_secs(15);
+/// Within this time, a signal that arrives from two sources counts once.
+const DUPLICATE_WINDOW: Duration = Duration::from_secs(1);
+/// The same for a signal that a scheduler sends to every node, and that the launchers also forward.
+const MULTI_NODE_DUPLICATE_WINDOW: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug, Default)]
 pub struct Policy {
@@ -37,7 +37,7 @@ pub struct Policy {
 }
 
 impl Policy {
-    pub fn new(settings: &Settings) -> Self {
+    pub fn new(settings: &SupervisorSettings) -> Self {
         let supervision = &settings.supervision;
         Self {
             shutdown_timeout: supervision.shutdown_timeout,
@@ -53,7 +53,7 @@ impl Policy {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Event {
+pub enum MachineEvent {
     Started,
     Exited {
         rank: u32,
@@ -61,24 +61,24 @@ pub enum Event {
     },
     /// No descendant of any worker is left.
     Empty,
-    Signal(Received),
+    Signal(ReceivedSignal),
     /// Another part of the launcher ends the attempt.
     End(Ending),
     StacksDone,
-    /// A worker wrote, or was held back by our reader.
+    /// A worker wrote, or could not write because the reader of our output is slow.
     Activity,
     /// Time has passed.
     Tick,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Action {
+pub enum MachineAction {
     /// Ask each rank's own process to end, with this signal.
     Stop(Signal),
     /// Send this signal to each rank's own process.
     Forward(Signal),
-    /// Ask whatever the ranks left behind to end.
-    Sweep,
+    /// Ask the processes that outlived their ranks to end.
+    StopLeftovers,
     /// SIGKILL for every process of the job.
     Kill,
     /// Stop the job and ourselves until the shell resumes us.
@@ -89,12 +89,12 @@ pub enum Action {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Phase {
+enum MachinePhase {
     Running,
     /// SIGQUIT came, and the workers must live until their stacks are taken.
     Quitting,
     Stopping,
-    Sweeping,
+    StoppingLeftovers,
     Killing,
     Over,
 }
@@ -102,18 +102,18 @@ enum Phase {
 #[derive(Debug)]
 pub struct Machine {
     policy: Policy,
-    phase: Phase,
-    /// When the phase runs out.
+    phase: MachinePhase,
+    /// When the phase times out.
     deadline: Option<Instant>,
     alive: Vec<u32>,
     ending: Option<Ending>,
     first_failure: Option<Status>,
     stop_signal: Option<Signal>,
     /// The first Ctrl-C that this launcher got itself.
-    interrupt: Option<(Origin, Instant)>,
-    forwarded: Vec<(Received, Instant)>,
+    interrupt: Option<(SignalSource, Instant)>,
+    forwarded: Vec<(ReceivedSignal, Instant)>,
     silence: Silence,
-    actions: Vec<Action>,
+    actions: Vec<MachineAction>,
 }
 
 impl Machine {
@@ -121,7 +121,7 @@ impl Machine {
         Self {
             silence: Silence::new(policy.hang_timeout),
             policy,
-            phase: if ranks.is_empty() { Phase::Over } else { Phase::Running },
+            phase: if ranks.is_empty() { MachinePhase::Over } else { MachinePhase::Running },
             deadline: None,
             alive: ranks,
             ending: None,
@@ -135,113 +135,121 @@ impl Machine {
 
     /// How the attempt ended, once it is over.
     pub fn verdict(&self) -> Option<Ending> {
-        (self.phase == Phase::Over).then(|| self.ending.unwrap_or(Ending::Finished))
+        (self.phase == MachinePhase::Over).then(|| self.ending.unwrap_or(Ending::Finished))
     }
 
     pub fn stop_signal(&self) -> Option<Signal> {
         self.stop_signal
     }
 
-    /// When the next [`Event::Tick`] is due.
+    /// When the next [`MachineEvent::Tick`] is needed.
     pub fn deadline(&self) -> Option<Instant> {
-        if self.phase == Phase::Running { self.silence.deadline() } else { self.deadline }
+        if self.phase == MachinePhase::Running { self.silence.deadline() } else { self.deadline }
     }
 
     #[must_use]
-    pub fn step(&mut self, event: Event, now: Instant) -> Vec<Action> {
+    pub fn step(&mut self, event: MachineEvent, now: Instant) -> Vec<MachineAction> {
         match event {
-            Event::Started | Event::Activity => {
-                if self.silence.broken(now) && self.phase == Phase::Running {
+            MachineEvent::Started | MachineEvent::Activity => {
+                if self.silence.record_activity(now) && self.phase == MachinePhase::Running {
                     self.notify(Notice::Writing);
                 }
             }
-            Event::Exited { rank, status } => self.exited(rank, status, now),
-            Event::Empty if self.alive.is_empty() => self.enter(Phase::Over, None, now),
-            Event::Signal(received) => self.signalled(received, now),
-            Event::End(ending) if self.phase == Phase::Running => self.stop(ending, SIGTERM, now),
-            Event::StacksDone if self.phase == Phase::Quitting => self.quit(now),
-            Event::Tick if self.deadline().is_some_and(|deadline| now >= deadline) => self.time_is_up(now),
-            Event::Empty | Event::End(_) | Event::StacksDone | Event::Tick => {}
+            MachineEvent::Exited { rank, status } => self.exited(rank, status, now),
+            MachineEvent::Empty if self.alive.is_empty() => self.enter(MachinePhase::Over, None, now),
+            MachineEvent::Signal(received) => self.signalled(received, now),
+            MachineEvent::End(ending) if self.phase == MachinePhase::Running => {
+                self.stop(ending, SIGTERM, now)
+            }
+            MachineEvent::StacksDone if self.phase == MachinePhase::Quitting => self.quit(now),
+            MachineEvent::Tick if self.deadline().is_some_and(|deadline| now >= deadline) => {
+                self.deadline_passed(now)
+            }
+            MachineEvent::Empty | MachineEvent::End(_) | MachineEvent::StacksDone | MachineEvent::Tick => {}
         }
         std::mem::take(&mut self.actions)
     }
 
     fn exited(&mut self, rank: u32, status: Status, now: Instant) {
         self.alive.retain(|&alive| alive != rank);
-        if self.phase == Phase::Running && !status.is_success() {
+        if self.phase == MachinePhase::Running && !status.is_success() {
             self.first_failure = Some(status);
             self.stop(Ending::RankFailed, SIGTERM, now);
             self.notify(Notice::Failing { rank, status });
         }
         if self.alive.is_empty() {
             match self.phase {
-                Phase::Running => self.enter(Phase::Over, None, now),
-                Phase::Quitting | Phase::Stopping => {
-                    self.actions.push(Action::Sweep);
-                    self.enter(Phase::Sweeping, Some(SWEEP_GRACE), now);
+                MachinePhase::Running => self.enter(MachinePhase::Over, None, now),
+                MachinePhase::Quitting | MachinePhase::Stopping => {
+                    self.actions.push(MachineAction::StopLeftovers);
+                    self.enter(MachinePhase::StoppingLeftovers, Some(LEFTOVER_GRACE), now);
                 }
-                Phase::Sweeping | Phase::Killing | Phase::Over => {}
+                MachinePhase::StoppingLeftovers | MachinePhase::Killing | MachinePhase::Over => {}
             }
         }
     }
 
-    fn signalled(&mut self, received: Received, now: Instant) {
-        let Received { signal, origin } = received;
+    fn signalled(&mut self, received: ReceivedSignal, now: Instant) {
+        let ReceivedSignal { signal, source } = received;
         match signal {
             SIGKILL => {
-                self.told_to_stop(Received { signal: SIGINT, origin }, now);
+                self.stop_on_signal(ReceivedSignal { signal: SIGINT, source }, now);
                 self.kill(None, now);
             }
-            SIGQUIT if origin == Origin::Terminal && self.alive.is_empty() => {}
-            SIGQUIT if origin == Origin::Terminal => self.notify(Notice::StacksWanted { ending: false }),
-            SIGINT if origin != Origin::Peer => self.interrupted(received, now),
+            SIGQUIT if source == SignalSource::Terminal && self.alive.is_empty() => {}
+            SIGQUIT if source == SignalSource::Terminal => {
+                self.notify(Notice::StacksWanted { ending: false })
+            }
+            SIGINT if source != SignalSource::OtherLauncher => self.interrupted(received, now),
             _ if ENDING.contains(&signal) || self.policy.signals_to_handle.contains(&signal) => {
-                self.told_to_stop(received, now);
+                self.stop_on_signal(received, now);
             }
             _ if FORWARDED.contains(&signal) => self.forward(received, now),
-            _ if origin == Origin::Peer => {}
-            SIGTSTP => self.actions.push(Action::Suspend),
-            SIGWINCH => self.actions.push(Action::Resize),
+            _ if source == SignalSource::OtherLauncher => {}
+            SIGTSTP => self.actions.push(MachineAction::Suspend),
+            SIGWINCH => self.actions.push(MachineAction::Resize),
             SIGCONT => self.resumed(now),
             _ => {}
         }
     }
 
-    fn interrupted(&mut self, received: Received, now: Instant) {
+    fn interrupted(&mut self, received: ReceivedSignal, now: Instant) {
         match self.interrupt {
             None => {
-                self.interrupt = Some((received.origin, now));
-                self.told_to_stop(received, now);
+                self.interrupt = Some((received.source, now));
+                self.stop_on_signal(received, now);
             }
             // A parent that shares our terminal may pass on the Ctrl-C that we also got.
-            Some((origin, at)) if origin != received.origin && now < at + ECHO => {}
-            Some(_) if self.has_been_killing_for(STUCK, now) => self.give_up(now),
+            Some((source, at)) if source != received.source && now < at + DUPLICATE_WINDOW => {}
+            Some(_) if self.has_been_killing_for(STUCK_AFTER, now) => self.give_up(now),
             Some(_) => self.kill(None, now),
         }
     }
 
-    fn told_to_stop(&mut self, Received { signal, origin }: Received, now: Instant) {
+    fn stop_on_signal(&mut self, ReceivedSignal { signal, source }: ReceivedSignal, now: Instant) {
         let ending = Ending::Signalled(signal as i32);
         match self.phase {
-            Phase::Running if signal == SIGQUIT && origin != Origin::Peer => {
+            MachinePhase::Running if signal == SIGQUIT && source != SignalSource::OtherLauncher => {
                 self.ending = Some(ending);
-                self.enter(Phase::Quitting, Some(STACKS_PATIENCE), now);
+                self.enter(MachinePhase::Quitting, Some(STACKS_TIMEOUT), now);
                 self.stop_signal = Some(signal);
                 return self.notify(Notice::StacksWanted { ending: true });
             }
-            Phase::Quitting if signal == SIGQUIT => return,
-            Phase::Running | Phase::Quitting => self.stop(ending, self.passed_on_as(signal), now),
+            MachinePhase::Quitting if signal == SIGQUIT => return,
+            MachinePhase::Running | MachinePhase::Quitting => {
+                self.stop(ending, self.passed_on_as(signal), now)
+            }
             // A signal sent to every process of the job can end a worker before we get our own.
             _ if self.first_failure == Some(Status::Signal(signal as i32)) => self.ending = Some(ending),
             _ => {}
         }
         let scheduler_decides = self.policy.under_scheduler && self.policy.shutdown_timeout.is_none();
-        if signal == SIGTERM && scheduler_decides && self.phase == Phase::Stopping {
+        if signal == SIGTERM && scheduler_decides && self.phase == MachinePhase::Stopping {
             self.deadline = None;
         }
         if self.stop_signal.is_none_or(|first| first == SIGQUIT && signal != SIGQUIT) {
             self.stop_signal = Some(signal);
-            if origin != Origin::Peer {
+            if source != SignalSource::OtherLauncher {
                 self.notify(Notice::Signalled(signal));
             }
         }
@@ -252,83 +260,86 @@ impl Machine {
         if signal == SIGQUIT && !self.policy.signals_to_handle.contains(&signal) { SIGTERM } else { signal }
     }
 
-    /// The notice comes only now, since other nodes must not stop before their stacks are taken.
+    /// The notice is emitted only now, because other nodes must not stop before their stacks are taken.
     fn quit(&mut self, now: Instant) {
         self.stop(Ending::Signalled(SIGQUIT as i32), self.passed_on_as(SIGQUIT), now);
         self.notify(Notice::Signalled(SIGQUIT));
     }
 
-    fn forward(&mut self, received: Received, now: Instant) {
-        self.forwarded.retain(|&(_, at)| now < at + PEER_ECHO);
-        let is_echo = self.forwarded.iter().any(|&(earlier, at)| match (earlier.origin, received.origin) {
-            _ if earlier.signal != received.signal => false,
-            (Origin::Peer, Origin::Peer) => now < at + ECHO,
-            (Origin::Peer, _) | (_, Origin::Peer) => true,
-            _ => false,
-        });
-        if is_echo || self.alive.is_empty() {
+    fn forward(&mut self, received: ReceivedSignal, now: Instant) {
+        self.forwarded.retain(|&(_, at)| now < at + MULTI_NODE_DUPLICATE_WINDOW);
+        let is_duplicate =
+            self.forwarded.iter().any(|&(earlier, at)| match (earlier.source, received.source) {
+                _ if earlier.signal != received.signal => false,
+                (SignalSource::OtherLauncher, SignalSource::OtherLauncher) => now < at + DUPLICATE_WINDOW,
+                (SignalSource::OtherLauncher, _) | (_, SignalSource::OtherLauncher) => true,
+                _ => false,
+            });
+        if is_duplicate || self.alive.is_empty() {
             return;
         }
         self.forwarded.push((received, now));
-        self.actions.push(Action::Forward(received.signal));
-        if received.origin != Origin::Peer {
+        self.actions.push(MachineAction::Forward(received.signal));
+        if received.source != SignalSource::OtherLauncher {
             self.notify(Notice::Forwarded(received.signal));
         }
     }
 
-    /// The workers may have been stopped with us, so that time is not held against them.
+    /// The workers may have been stopped with us, so their timeouts start again.
     fn resumed(&mut self, now: Instant) {
         self.silence.restart(now);
-        if self.phase == Phase::Stopping && self.deadline.is_some() {
-            self.enter(Phase::Stopping, Some(self.policy.grace()), now);
+        if self.phase == MachinePhase::Stopping && self.deadline.is_some() {
+            self.enter(MachinePhase::Stopping, Some(self.policy.grace()), now);
         }
     }
 
-    fn time_is_up(&mut self, now: Instant) {
+    fn deadline_passed(&mut self, now: Instant) {
         match self.phase {
-            Phase::Running if self.silence.expired(now) => self.notify(Notice::Silent),
-            Phase::Quitting => self.quit(now),
-            Phase::Stopping | Phase::Sweeping => self.kill(Some(self.policy.grace()), now),
-            Phase::Killing => self.give_up(now),
-            Phase::Running | Phase::Over => {}
+            MachinePhase::Running if self.silence.expired(now) => self.notify(Notice::Silent),
+            MachinePhase::Quitting => self.quit(now),
+            MachinePhase::Stopping | MachinePhase::StoppingLeftovers => {
+                self.kill(Some(self.policy.grace()), now)
+            }
+            MachinePhase::Killing => self.give_up(now),
+            MachinePhase::Running | MachinePhase::Over => {}
         }
     }
 
     fn stop(&mut self, ending: Ending, signal: Signal, now: Instant) {
         self.ending.get_or_insert(ending);
         if !self.alive.is_empty() {
-            self.actions.push(Action::Stop(signal));
+            self.actions.push(MachineAction::Stop(signal));
         }
-        self.enter(Phase::Stopping, Some(self.policy.grace()), now);
+        self.enter(MachinePhase::Stopping, Some(self.policy.grace()), now);
     }
 
     fn kill(&mut self, after: Option<Duration>, now: Instant) {
-        if matches!(self.phase, Phase::Killing | Phase::Over) {
+        if matches!(self.phase, MachinePhase::Killing | MachinePhase::Over) {
             return;
         }
-        self.actions.push(Action::Kill);
+        self.actions.push(MachineAction::Kill);
         if !self.alive.is_empty() {
             self.notify(Notice::Killing { ranks: self.alive.clone(), after });
         }
-        self.enter(Phase::Killing, Some(KILL_PATIENCE), now);
+        self.enter(MachinePhase::Killing, Some(KILL_TIMEOUT), now);
     }
 
     fn has_been_killing_for(&self, time: Duration, now: Instant) -> bool {
-        self.phase == Phase::Killing
-            && self.deadline.is_some_and(|deadline| now + KILL_PATIENCE >= deadline + time)
+        self.phase == MachinePhase::Killing
+            && self.deadline.is_some_and(|deadline| now + KILL_TIMEOUT >= deadline + time)
     }
 
     fn give_up(&mut self, now: Instant) {
-        self.notify(Notice::Warning(trouble::left_behind()));
-        self.enter(Phase::Over, None, now);
+        self.notify(Notice::Warning(findings::left_behind()));
+        self.enter(MachinePhase::Over, None, now);
     }
 
-    fn enter(&mut self, phase: Phase, lasting: Option<Duration>, now: Instant) {
+    fn enter(&mut self, phase: MachinePhase, lasting: Option<Duration>, now: Instant) {
         self.phase = phase;
         self.deadline = lasting.and_then(|lasting| now.checked_add(lasting));
     }
 
     fn notify(&mut self, notice: Notice) {
-        self.actions.push(Action::Notify(notice));
+        self.actions.push(MachineAction::Notify(notice));
     }
 }

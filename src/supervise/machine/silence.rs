@@ -1,10 +1,10 @@
-//! The clock behind `--hang-timeout`.
+//! The timer for `--hang-timeout`.
 
 use std::time::{Duration, Instant};
 
-/// To wake this long after the deadline means that we were not running. A frozen container or a
-/// paused machine sends no SIGCONT to say so.
-const OVERSLEPT: Duration = Duration::from_secs(5);
+/// If we wake this long after the deadline, we were not running. There is no SIGCONT after a container
+/// was frozen or a machine was paused.
+const MAX_WAKE_DELAY: Duration = Duration::from_secs(5);
 
 #[derive(Debug)]
 pub struct Silence {
@@ -28,14 +28,14 @@ impl Silence {
     }
 
     /// Something was written. Returns whether that ends a silence that was reported.
-    pub fn broken(&mut self, now: Instant) -> bool {
+    pub fn record_activity(&mut self, now: Instant) -> bool {
         self.restart(now);
         std::mem::take(&mut self.reported)
     }
 
     /// The deadline has passed. Returns whether that is a silence to report.
     pub fn expired(&mut self, now: Instant) -> bool {
-        self.reported = self.deadline().is_some_and(|deadline| now < deadline + OVERSLEPT);
+        self.reported = self.deadline().is_some_and(|deadline| now < deadline + MAX_WAKE_DELAY);
         self.restart(now);
         self.reported
     }

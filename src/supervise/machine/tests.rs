@@ -1,20 +1,20 @@
 use proptest::prelude::*;
 
-use super::Action::{Forward, Kill, Notify, Stop, Suspend, Sweep};
-use super::Event::{Activity, Empty, End, StacksDone, Tick};
-use super::Origin::{Peer, Process, Terminal};
+use super::MachineAction::{Forward, Kill, Notify, Stop, StopLeftovers, Suspend};
+use super::MachineEvent::{Activity, Empty, End, StacksDone, Tick};
+use super::SignalSource::{OtherLauncher, Process, Terminal};
 use super::*;
 
 const RANKS: u32 = 3;
 const KILLED: Status = Status::Signal(9);
 
 /// The time in seconds, an event, and the actions that it must cause.
-type Line = (f64, Event, Vec<Action>);
+type ScriptStep = (f64, MachineEvent, Vec<MachineAction>);
 
-fn play<const N: usize>(policy: Policy, script: [Line; N]) -> Machine {
+fn play<const N: usize>(policy: Policy, script: [ScriptStep; N]) -> Machine {
     let start = Instant::now();
     let mut machine = Machine::new(policy, (0..RANKS).collect());
-    assert_eq!(machine.step(Event::Started, start), []);
+    assert_eq!(machine.step(MachineEvent::Started, start), []);
     for (seconds, event, actions) in script {
         assert_eq!(machine.verdict(), None, "over before {event:?} at {seconds}");
         assert_eq!(
@@ -26,23 +26,27 @@ fn play<const N: usize>(policy: Policy, script: [Line; N]) -> Machine {
     machine
 }
 
-fn exits(rank: u32, code: u8) -> Event {
-    Event::Exited { rank, status: Status::Code(code) }
+fn exits(rank: u32, code: u8) -> MachineEvent {
+    MachineEvent::Exited { rank, status: Status::Code(code) }
 }
 
-fn from(origin: Origin, signal: Signal) -> Event {
-    Event::Signal(Received { signal, origin })
+fn from(source: SignalSource, signal: Signal) -> MachineEvent {
+    MachineEvent::Signal(ReceivedSignal { signal, source })
 }
 
-fn fails(rank: u32, status: Status) -> Line {
-    (0.0, Event::Exited { rank, status }, vec![Stop(SIGTERM), Notify(Notice::Failing { rank, status })])
+fn fails(rank: u32, status: Status) -> ScriptStep {
+    (
+        0.0,
+        MachineEvent::Exited { rank, status },
+        vec![Stop(SIGTERM), Notify(Notice::Failing { rank, status })],
+    )
 }
 
-fn stopped_by(origin: Origin, signal: Signal) -> Line {
-    (0.0, from(origin, signal), vec![Stop(signal), Notify(Notice::Signalled(signal))])
+fn stopped_by(source: SignalSource, signal: Signal) -> ScriptStep {
+    (0.0, from(source, signal), vec![Stop(signal), Notify(Notice::Signalled(signal))])
 }
 
-fn kills(ranks: &[u32], after: Option<u64>) -> Vec<Action> {
+fn kills(ranks: &[u32], after: Option<u64>) -> Vec<MachineAction> {
     vec![Kill, Notify(Notice::Killing { ranks: ranks.to_vec(), after: after.map(Duration::from_secs) })]
 }
 
@@ -64,11 +68,11 @@ fn a_job_that_succeeds_needs_no_action_and_no_timer() {
 }
 
 #[test]
-fn a_failure_stops_the_others_and_then_what_they_leave() {
+fn a_failure_stops_the_others_and_then_their_leftover_processes() {
     let script = [
         fails(1, Status::Code(7)),
         (0.1, exits(0, 1), vec![]),
-        (0.2, exits(2, 0), vec![Sweep]),
+        (0.2, exits(2, 0), vec![StopLeftovers]),
         (0.6, Tick, vec![]),
         (0.8, Tick, vec![Kill]),
         (0.9, Empty, vec![]),
@@ -77,19 +81,19 @@ fn a_failure_stops_the_others_and_then_what_they_leave() {
 }
 
 #[test]
-fn ranks_that_do_not_stop_are_killed_and_at_last_given_up() {
+fn ranks_that_do_not_stop_are_killed_and_finally_left_behind() {
     let script = [
         fails(1, KILLED),
         (29.0, Tick, vec![]),
         (30.0, Tick, kills(&[0, 2], Some(30))),
         (31.0, exits(0, 1), vec![]),
-        (90.0, Tick, vec![Notify(Notice::Warning(trouble::left_behind()))]),
+        (90.0, Tick, vec![Notify(Notice::Warning(findings::left_behind()))]),
     ];
     assert_eq!(play(scheduled(), script).verdict(), Some(Ending::RankFailed));
 }
 
 #[test]
-fn sigterm_is_passed_on_once_and_a_failing_rank_does_not_hurry_the_others() {
+fn sigterm_is_passed_on_once_and_a_failing_rank_does_not_shorten_the_timeout() {
     let script = [
         stopped_by(Process, SIGTERM),
         (0.1, from(Process, SIGTERM), vec![]),
@@ -101,9 +105,12 @@ fn sigterm_is_passed_on_once_and_a_failing_rank_does_not_hurry_the_others() {
 }
 
 #[test]
-fn a_scheduler_keeps_the_deadline_of_its_own_sigterm() {
+fn a_schedulers_sigterm_has_no_deadline_unless_one_is_given() {
     assert_eq!(play(scheduled(), [stopped_by(Process, SIGTERM)]).deadline(), None);
-    assert_eq!(play(scheduled(), [(0.0, from(Peer, SIGTERM), vec![Stop(SIGTERM)])]).deadline(), None);
+    assert_eq!(
+        play(scheduled(), [(0.0, from(OtherLauncher, SIGTERM), vec![Stop(SIGTERM)])]).deadline(),
+        None
+    );
     play(scheduled(), [stopped_by(Process, SIGINT), (30.0, Tick, kills(&[0, 1, 2], Some(30)))]);
     let given = Policy { shutdown_timeout: Some(Duration::from_secs(5)), ..scheduled() };
     play(given, [stopped_by(Process, SIGTERM), (5.0, Tick, kills(&[0, 1, 2], Some(5)))]);
@@ -117,7 +124,7 @@ fn a_rank_that_our_own_signal_reached_first_has_not_failed() {
             (0.0, from(Process, SIGTERM), vec![Notify(Notice::Signalled(SIGTERM))]),
             (99.0, Tick, vec![]),
             (99.0, exits(1, 0), vec![]),
-            (99.0, exits(2, 0), vec![Sweep]),
+            (99.0, exits(2, 0), vec![StopLeftovers]),
             (99.0, Empty, vec![]),
         ];
         let machine = play(scheduled(), script);
@@ -126,14 +133,14 @@ fn a_rank_that_our_own_signal_reached_first_has_not_failed() {
 }
 
 #[test]
-fn a_second_ctrl_c_kills_but_an_echo_of_the_first_does_not() {
+fn a_second_ctrl_c_kills_but_a_duplicate_of_the_first_does_not() {
     let script = [
         stopped_by(Terminal, SIGINT),
         (0.1, from(Process, SIGINT), vec![]),
-        (0.2, from(Peer, SIGINT), vec![]),
+        (0.2, from(OtherLauncher, SIGINT), vec![]),
         (0.3, from(Terminal, SIGINT), kills(&[0, 1, 2], None)),
         (0.4, from(Terminal, SIGINT), vec![]),
-        (9.0, from(Terminal, SIGINT), vec![Notify(Notice::Warning(trouble::left_behind()))]),
+        (9.0, from(Terminal, SIGINT), vec![Notify(Notice::Warning(findings::left_behind()))]),
     ];
     assert_eq!(play(Policy::default(), script).verdict(), Some(Ending::Signalled(2)));
 }
@@ -141,9 +148,9 @@ fn a_second_ctrl_c_kills_but_an_echo_of_the_first_does_not() {
 #[test]
 fn a_second_ctrl_c_on_another_node_kills_here() {
     let script = [
-        (0.0, from(Peer, SIGINT), vec![Stop(SIGINT)]),
+        (0.0, from(OtherLauncher, SIGINT), vec![Stop(SIGINT)]),
         (2.0, from(Process, SIGINT), vec![]),
-        (3.0, from(Peer, SIGKILL), kills(&[0, 1, 2], None)),
+        (3.0, from(OtherLauncher, SIGKILL), kills(&[0, 1, 2], None)),
     ];
     play(Policy::default(), script);
 }
@@ -153,12 +160,12 @@ fn usr1_is_forwarded_once_however_many_nodes_got_it() {
     let own = vec![Forward(SIGUSR1), Notify(Notice::Forwarded(SIGUSR1))];
     let script = [
         (0.0, from(Process, SIGUSR1), own.clone()),
-        (0.1, from(Peer, SIGUSR1), vec![]),
+        (0.1, from(OtherLauncher, SIGUSR1), vec![]),
         (0.2, from(Process, SIGUSR1), own),
-        (0.3, from(Peer, SIGUSR2), vec![Forward(SIGUSR2)]),
-        (0.4, from(Peer, SIGUSR2), vec![]),
+        (0.3, from(OtherLauncher, SIGUSR2), vec![Forward(SIGUSR2)]),
+        (0.4, from(OtherLauncher, SIGUSR2), vec![]),
         (3.0, from(Process, SIGUSR2), vec![]),
-        (9.0, from(Peer, SIGUSR2), vec![Forward(SIGUSR2)]),
+        (9.0, from(OtherLauncher, SIGUSR2), vec![Forward(SIGUSR2)]),
     ];
     assert_eq!(play(Policy::default(), script).stop_signal(), None);
 }
@@ -168,7 +175,7 @@ fn a_signal_to_handle_is_forwarded_as_it_is_and_ends_the_job() {
     let policy = Policy { signals_to_handle: vec![SIGUSR1, SIGQUIT], ..Policy::default() };
     play(policy.clone(), [stopped_by(Process, SIGUSR1)]);
     play(policy.clone(), [stopped_by(Process, SIGTERM)]);
-    play(policy, [(0.0, from(Peer, SIGQUIT), vec![Stop(SIGQUIT)])]);
+    play(policy, [(0.0, from(OtherLauncher, SIGQUIT), vec![Stop(SIGQUIT)])]);
 }
 
 #[test]
@@ -192,7 +199,7 @@ fn only_the_first_reason_to_end_counts() {
         (0.0, End(Ending::Elsewhere), vec![]),
         (1.0, exits(0, 1), vec![]),
         (1.0, exits(1, 1), vec![]),
-        (1.0, exits(2, 1), vec![Sweep]),
+        (1.0, exits(2, 1), vec![StopLeftovers]),
         (1.0, Empty, vec![]),
     ];
     assert_eq!(play(Policy::default(), script).verdict(), Some(Ending::Hung));
@@ -213,7 +220,7 @@ fn each_silence_is_reported_once() {
 }
 
 #[test]
-fn time_in_which_we_were_stopped_counts_for_nothing() {
+fn time_in_which_we_were_stopped_does_not_count() {
     let resumed = |at| (at, from(Process, SIGCONT), vec![]);
     let ctrl_z = (1.0, from(Terminal, SIGTSTP), vec![Suspend]);
     let silent = |at| (at, Tick, vec![Notify(Notice::Silent)]);
@@ -231,14 +238,14 @@ fn timeouts_too_long_for_the_clock_never_expire() {
     assert_eq!(play(policy, [fails(0, KILLED)]).deadline(), None);
 }
 
-fn any_event() -> impl Strategy<Value = Event> {
+fn any_event() -> impl Strategy<Value = MachineEvent> {
     let signals = vec![SIGTERM, SIGINT, SIGHUP, SIGQUIT, SIGUSR1, SIGTSTP, SIGCONT, SIGKILL];
-    let origins = vec![Terminal, Process, Peer];
+    let origins = vec![Terminal, Process, OtherLauncher];
     let others = vec![Empty, End(Ending::Hung), End(Ending::Elsewhere), StacksDone, Activity, Tick, Tick];
     prop_oneof![
         (0..RANKS, 0..2_u8).prop_map(|(rank, code)| exits(rank, code)),
         (prop::sample::select(origins), prop::sample::select(signals))
-            .prop_map(|(origin, signal)| from(origin, signal)),
+            .prop_map(|(source, signal)| from(source, signal)),
         prop::sample::select(others),
     ]
 }
@@ -253,17 +260,17 @@ proptest! {
     ) {
         let mut machine = Machine::new(Policy { under_scheduler, ..watched() }, (0..RANKS).collect());
         let mut now = Instant::now();
-        let mut actions = machine.step(Event::Started, now);
+        let mut actions = machine.step(MachineEvent::Started, now);
         let (mut exited, mut failed, mut terminated) = (Vec::new(), false, false);
         for (milliseconds, event) in script {
             match event {
                 _ if machine.verdict().is_some() => break,
-                Event::Exited { rank, .. } if exited.contains(&rank) => continue,
-                Event::Exited { rank, status } => {
+                MachineEvent::Exited { rank, .. } if exited.contains(&rank) => continue,
+                MachineEvent::Exited { rank, status } => {
                     exited.push(rank);
                     failed |= !status.is_success();
                 }
-                Event::Signal(received) => terminated |= received.signal == SIGTERM,
+                MachineEvent::Signal(received) => terminated |= received.signal == SIGTERM,
                 _ => {}
             }
             now += Duration::from_millis(milliseconds);
@@ -272,17 +279,17 @@ proptest! {
             actions.extend(machine.step(Tick, now));
             prop_assert!(machine.deadline().is_none_or(|deadline| deadline > now));
         }
-        // Even if no process ever ends, the timers alone end an attempt that has begun to stop.
+        // Even if no process ever ends, the timers end an attempt that has begun to stop.
         while let Some(deadline) = machine.deadline() {
             actions.extend(machine.step(Tick, deadline));
         }
-        let count = |wanted: fn(&Action) -> bool| actions.iter().filter(|action| wanted(action)).count();
+        let count = |wanted: fn(&MachineAction) -> bool| actions.iter().filter(|action| wanted(action)).count();
         let (stops, kills) = (count(|action| matches!(action, Stop(_))), count(|action| *action == Kill));
         let failings = count(|action| matches!(action, Notify(Notice::Failing { .. })));
         prop_assert!(stops <= 1 && kills <= 1 && failings <= 1);
         match machine.verdict() {
             Some(Ending::Finished) => prop_assert!(!failed && exited.len() == RANKS as usize && stops + kills == 0),
-            Some(_) => prop_assert!(kills == 1 || actions.contains(&Sweep)),
+            Some(_) => prop_assert!(kills == 1 || actions.contains(&StopLeftovers)),
             None => prop_assert!((stops == 0 && !failed) || (under_scheduler && terminated)),
         }
     }

@@ -5,55 +5,56 @@ use std::time::{Duration, Instant};
 use memchr::{memchr, memchr_iter, memrchr};
 
 /// No more than this of an unfinished line is held back.
-const LONGEST_HELD: usize = 64 * 1024;
-/// An unfinished line shows after this pause: longer than a busy machine keeps a writer waiting.
+const MAX_HELD_BYTES: usize = 64 * 1024;
+/// An unfinished line is shown after this pause, which is longer than scheduling delays on a busy machine.
 const PAUSE: Duration = Duration::from_millis(500);
 /// On a terminal it may be a prompt that someone is waiting for.
 const TERMINAL_PAUSE: Duration = Duration::from_millis(100);
-/// A row of dots may grow without ever pausing. It shows once no other stream has written for this long.
-const ALONE: Duration = Duration::from_secs(2);
-/// A progress bar has no newline coming. On a terminal it only waits for the pieces of one drawing.
+/// A row of dots may grow without ever pausing. It is shown once no other stream has written for this long.
+const SOLE_WRITER_DELAY: Duration = Duration::from_secs(2);
+/// A progress bar does not end in a newline. On a terminal it is held only until one update is complete.
 const TERMINAL_REDRAW: Duration = Duration::from_millis(20);
 
-/// How a stream stands with its console when it writes again.
+/// What has happened on a console since a stream last wrote to it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Standing {
-    /// The start of its line is the last thing there, so there is no point in holding back the rest.
-    Shown,
+pub enum ConsoleState {
+    /// The console ends with the start of this stream's line, so the rest need not be held back.
+    LineIsOpen,
     /// No other stream has written since it last did.
-    Alone,
-    InCompany,
+    SoleWriter,
+    OtherStreamWrote,
 }
 
 /// The unfinished line of one stream, held back so that no other stream's output lands inside it.
-pub struct Held {
+pub struct LineBuffer {
     on_terminal: bool,
     line: Option<HeldLine>,
 }
 
 struct HeldLine {
     bytes: Vec<u8>,
-    alone_since: Instant,
-    due: Instant,
-    /// More of a bar does not put off its showing.
+    sole_writer_since: Instant,
+    show_at: Instant,
+    /// Further output of a progress bar does not delay `show_at`.
     is_bar: bool,
 }
 
-impl Held {
+impl LineBuffer {
     pub fn new(on_terminal: bool) -> Self {
         Self { on_terminal, line: None }
     }
 
-    /// Returns what may be shown now: the line that was held, as far as `chunk` takes it, and the
-    /// part of `chunk` that follows it.
-    pub fn push<'a>(&mut self, chunk: &'a [u8], standing: Standing, now: Instant) -> (Vec<u8>, &'a [u8]) {
-        if let (Some(line), Standing::InCompany) = (&mut self.line, standing) {
-            line.alone_since = now;
+    /// Returns what may be shown now: the held line with its continuation from `chunk`, and the
+    /// part of `chunk` that follows that line.
+    pub fn push<'a>(&mut self, chunk: &'a [u8], state: ConsoleState, now: Instant) -> (Vec<u8>, &'a [u8]) {
+        if let (Some(line), ConsoleState::OtherStreamWrote) = (&mut self.line, state) {
+            line.sole_writer_since = now;
         }
-        let (length, alone_since) =
-            self.line.as_ref().map_or((0, now), |line| (line.bytes.len(), line.alone_since));
-        let shows_unfinished =
-            standing == Standing::Shown || length + chunk.len() >= LONGEST_HELD || now >= alone_since + ALONE;
+        let (length, sole_writer_since) =
+            self.line.as_ref().map_or((0, now), |line| (line.bytes.len(), line.sole_writer_since));
+        let shows_unfinished = state == ConsoleState::LineIsOpen
+            || length + chunk.len() >= MAX_HELD_BYTES
+            || now >= sole_writer_since + SOLE_WRITER_DELAY;
         let (mut ready, rest) = chunk.split_at(match memrchr(b'\n', chunk) {
             Some(newline) => newline + 1,
             None if shows_unfinished => chunk.len(),
@@ -72,12 +73,12 @@ impl Held {
     }
 
     fn hold(&mut self, piece: &[u8], now: Instant) {
-        let empty = HeldLine { bytes: Vec::new(), alone_since: now, due: now, is_bar: false };
+        let empty = HeldLine { bytes: Vec::new(), sole_writer_since: now, show_at: now, is_bar: false };
         let line = self.line.get_or_insert(empty);
         line.bytes.extend_from_slice(piece);
         if !line.is_bar {
             line.is_bar = is_redrawn(piece);
-            line.due = now
+            line.show_at = now
                 + match (self.on_terminal, line.is_bar) {
                     (true, true) => TERMINAL_REDRAW,
                     (true, false) => TERMINAL_PAUSE,
@@ -86,9 +87,9 @@ impl Held {
         }
     }
 
-    /// When the line shows if nothing more comes.
-    pub fn due(&self) -> Option<Instant> {
-        self.line.as_ref().map(|line| line.due)
+    /// When the line is shown if no more output arrives.
+    pub fn show_at(&self) -> Option<Instant> {
+        self.line.as_ref().map(|line| line.show_at)
     }
 
     pub fn take(&mut self) -> Vec<u8> {
@@ -98,52 +99,52 @@ impl Held {
 
 /// One stream of one attempt.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Author {
+pub struct StreamId {
     pub attempt: u32,
     pub stream: usize,
 }
 
-/// Whether a console is in the middle of a line, and of whose.
+/// Whether a console is in the middle of a line, and which stream wrote that line.
 pub struct Cursor {
     on_terminal: bool,
     open: Option<OpenLine>,
     /// The stream that wrote last, whether that has been shown or not.
-    last_heard: Option<Author>,
+    last_writer: Option<StreamId>,
 }
 
 #[derive(Clone, Copy)]
 struct OpenLine {
-    author: Author,
+    stream_id: StreamId,
     is_bar: bool,
 }
 
 impl Cursor {
     pub fn new(on_terminal: bool) -> Self {
-        Self { on_terminal, open: None, last_heard: None }
+        Self { on_terminal, open: None, last_writer: None }
     }
 
-    /// Takes note that `author` has written.
-    pub fn hear(&mut self, author: Author) -> Standing {
-        match self.last_heard.replace(author) {
-            _ if self.is_in_line_of(author) => Standing::Shown,
-            Some(last) if last == author => Standing::Alone,
-            _ => Standing::InCompany,
+    /// Records that `stream_id` has written.
+    pub fn record_write(&mut self, stream_id: StreamId) -> ConsoleState {
+        match self.last_writer.replace(stream_id) {
+            _ if self.is_in_line_of(stream_id) => ConsoleState::LineIsOpen,
+            Some(last) if last == stream_id => ConsoleState::SoleWriter,
+            _ => ConsoleState::OtherStreamWrote,
         }
     }
 
-    fn is_in_line_of(&self, author: Author) -> bool {
-        self.open.is_some_and(|line| line.author == author)
+    fn is_in_line_of(&self, stream_id: StreamId) -> bool {
+        self.open.is_some_and(|line| line.stream_id == stream_id)
     }
 
-    /// The bytes that lead to the start of a line.
+    /// The bytes that move the cursor to the start of a line.
     pub fn end_line(&mut self) -> &'static [u8] {
         if self.open.take().is_some() { b"\n" } else { b"" }
     }
 
-    /// Adds `piece` to `out`: on a new line if another's is open, and with `prefix` on each line.
-    pub fn place(&mut self, author: Author, prefix: &[u8], piece: &[u8], out: &mut Vec<u8>) {
-        let continues = self.is_in_line_of(author);
-        // The bars of several ranks draw over each other, as they do without us, and do not scroll.
+    /// Adds `piece` to `out`: on a new line if another stream's line is open, and with `prefix` on each line.
+    pub fn place(&mut self, stream_id: StreamId, prefix: &[u8], piece: &[u8], out: &mut Vec<u8>) {
+        let continues = self.is_in_line_of(stream_id);
+        // The bars of several ranks draw over each other, as they do without gpulaunch, and do not scroll.
         let draws_over =
             self.on_terminal && piece.starts_with(b"\r") && self.open.is_some_and(|line| line.is_bar);
         if !continues && !draws_over {
@@ -153,7 +154,7 @@ impl Cursor {
         let last_line = &piece[memrchr(b'\n', piece).map_or(0, |newline| newline + 1)..];
         let was_bar = last_line.len() == piece.len() && self.open.is_some_and(|line| line.is_bar);
         self.open =
-            (!last_line.is_empty()).then(|| OpenLine { author, is_bar: was_bar || is_redrawn(last_line) });
+            (!last_line.is_empty()).then(|| OpenLine { stream_id, is_bar: was_bar || is_redrawn(last_line) });
 
         if prefix.is_empty() {
             return out.extend_from_slice(piece);
@@ -185,20 +186,20 @@ fn is_redrawn(line: &[u8]) -> bool {
 mod tests {
     use proptest::prelude::*;
 
-    use super::Standing::{Alone, InCompany, Shown};
+    use super::ConsoleState::{LineIsOpen, OtherStreamWrote, SoleWriter};
     use super::*;
 
     /// What a console holds after these pieces, each with the number of its stream.
     fn placed(on_terminal: bool, prefix: &str, pieces: &[(usize, &str)]) -> String {
         let (mut cursor, mut out) = (Cursor::new(on_terminal), Vec::new());
         for &(stream, piece) in pieces {
-            cursor.place(Author { attempt: 0, stream }, prefix.as_bytes(), piece.as_bytes(), &mut out);
+            cursor.place(StreamId { attempt: 0, stream }, prefix.as_bytes(), piece.as_bytes(), &mut out);
         }
         String::from_utf8(out).unwrap()
     }
 
-    fn shown(held: &mut Held, chunk: &[u8], standing: Standing, now: Instant) -> Vec<u8> {
-        let (released, following) = held.push(chunk, standing, now);
+    fn shown(held: &mut LineBuffer, chunk: &[u8], state: ConsoleState, now: Instant) -> Vec<u8> {
+        let (released, following) = held.push(chunk, state, now);
         [&released, following].concat()
     }
 
@@ -218,36 +219,38 @@ mod tests {
     }
 
     #[test]
-    fn an_unfinished_line_is_due_after_a_pause_and_a_bar_without_one() {
+    fn an_unfinished_line_is_shown_after_a_pause_and_a_bar_without_one() {
         for (on_terminal, pause, redraw) in [(false, PAUSE, PAUSE), (true, TERMINAL_PAUSE, TERMINAL_REDRAW)] {
-            let (start, mut held) = (Instant::now(), Held::new(on_terminal));
+            let (start, mut held) = (Instant::now(), LineBuffer::new(on_terminal));
             let later = start + Duration::from_millis(10);
-            assert_eq!(shown(&mut held, b"a\nb", Alone, start), b"a\n");
-            assert_eq!(held.due(), Some(start + pause));
-            assert_eq!(shown(&mut held, b".", Alone, later), b"");
-            assert_eq!(held.due(), Some(later + pause));
-            assert_eq!(shown(&mut held, b"\nc\n\r1%", Alone, start), b"b.\nc\n");
-            assert_eq!(shown(&mut held, b"|", Alone, later), b"");
-            assert_eq!(held.due(), Some(start + redraw));
-            assert_eq!((held.take(), held.due()), (b"\r1%|".to_vec(), None));
-            assert_eq!(shown(&mut held, b"\r2%", Shown, later), b"\r2%");
+            assert_eq!(shown(&mut held, b"a\nb", SoleWriter, start), b"a\n");
+            assert_eq!(held.show_at(), Some(start + pause));
+            assert_eq!(shown(&mut held, b".", SoleWriter, later), b"");
+            assert_eq!(held.show_at(), Some(later + pause));
+            assert_eq!(shown(&mut held, b"\nc\n\r1%", SoleWriter, start), b"b.\nc\n");
+            assert_eq!(shown(&mut held, b"|", SoleWriter, later), b"");
+            assert_eq!(held.show_at(), Some(start + redraw));
+            assert_eq!((held.take(), held.show_at()), (b"\r1%|".to_vec(), None));
+            assert_eq!(shown(&mut held, b"\r2%", LineIsOpen, later), b"\r2%");
         }
     }
 
     #[test]
-    fn a_line_that_never_pauses_shows_only_while_no_other_stream_writes() {
-        let (start, mut held) = (Instant::now(), Held::new(false));
-        for (halves, standing) in (0..).zip([Alone, Alone, InCompany, InCompany, Alone]) {
-            assert_eq!(shown(&mut held, b".", standing, start + ALONE / 2 * halves), b"");
+    fn a_line_that_never_pauses_is_shown_only_while_no_other_stream_writes() {
+        let (start, mut held) = (Instant::now(), LineBuffer::new(false));
+        for (halves, state) in
+            (0..).zip([SoleWriter, SoleWriter, OtherStreamWrote, OtherStreamWrote, SoleWriter])
+        {
+            assert_eq!(shown(&mut held, b".", state, start + SOLE_WRITER_DELAY / 2 * halves), b"");
         }
-        assert_eq!(shown(&mut held, b".", Alone, start + ALONE / 2 * 5), b"......");
+        assert_eq!(shown(&mut held, b".", SoleWriter, start + SOLE_WRITER_DELAY / 2 * 5), b"......");
     }
 
     #[test]
     fn a_long_line_is_not_held_whole() {
-        let mut held = Held::new(false);
-        assert_eq!(shown(&mut held, &[b'x'; LONGEST_HELD - 1], InCompany, Instant::now()), b"");
-        assert_eq!(shown(&mut held, b"x", InCompany, Instant::now()).len(), LONGEST_HELD);
+        let mut held = LineBuffer::new(false);
+        assert_eq!(shown(&mut held, &[b'x'; MAX_HELD_BYTES - 1], OtherStreamWrote, Instant::now()), b"");
+        assert_eq!(shown(&mut held, b"x", OtherStreamWrote, Instant::now()).len(), MAX_HELD_BYTES);
     }
 
     proptest! {
@@ -258,14 +261,14 @@ mod tests {
             writes in prop::collection::vec((0..3_usize, prop::collection::vec(prop_oneof![Just(b'\n'), any::<u8>()], 1..9)), 0..60),
         ) {
             let mut cursor = Cursor::new(false);
-            let mut streams = [0, 1, 2].map(|_| (Held::new(false), Vec::new()));
+            let mut streams = [0, 1, 2].map(|_| (LineBuffer::new(false), Vec::new()));
             let (mut console, now) = (Vec::new(), Instant::now());
             for (stream, chunk) in writes.into_iter().chain((0..3).map(|stream| (stream, b"\n".to_vec()))) {
                 let (held, written) = &mut streams[stream];
                 written.extend_from_slice(&chunk);
-                let author = Author { attempt: 0, stream };
-                let ready = shown(held, &chunk, cursor.hear(author), now);
-                cursor.place(author, &[stream as u8], &ready, &mut console);
+                let stream_id = StreamId { attempt: 0, stream };
+                let ready = shown(held, &chunk, cursor.record_write(stream_id), now);
+                cursor.place(stream_id, &[stream as u8], &ready, &mut console);
             }
             for (stream, (_, written)) in streams.iter().enumerate() {
                 let own: Vec<_> = split(&console).filter_map(|line| line.strip_prefix(&[stream as u8])).collect();

@@ -10,23 +10,23 @@ use std::sync::Arc;
 use memchr::memmem::Finder;
 
 use super::lines;
-use super::route::Side;
-use super::writer::{Sink, Writer};
+use super::route::StdStream;
+use super::writer::{Destination, WriterThread};
 use crate::model::finding::Finding;
-use crate::supervise::trouble;
+use crate::supervise::findings;
 use crate::sys::descriptors;
 
-const LARGEST_ERROR_FILE: u64 = 1024 * 1024;
+const MAX_ERROR_FILE_BYTES: u64 = 1024 * 1024;
 
 /// Creates files and directories. A full disk yields `None` and a warning: it must not end a job.
 pub struct Logs {
-    writer: Writer,
+    writer: WriterThread,
     /// `attempt_<n>`, if this job keeps files.
     directory: Option<PathBuf>,
 }
 
 impl Logs {
-    pub fn none(writer: &Writer) -> Self {
+    pub fn none(writer: &WriterThread) -> Self {
         Self { writer: writer.clone(), directory: None }
     }
 
@@ -41,7 +41,7 @@ impl Logs {
             None => unique("torchelastic_", &parent),
         };
         let prefix = format!("{}_", run_id.replace('/', "_"));
-        self.tolerate(&parent, created.and_then(|root| unique(&prefix, &root)))
+        self.tolerate_full_disk(&parent, created.and_then(|root| unique(&prefix, &root)))
     }
 
     pub fn enter(&mut self, run: &Path, attempt: u32) -> Result<(), Finding> {
@@ -57,44 +57,44 @@ impl Logs {
     pub fn stream_file(
         &self,
         rank_directory: Option<&Path>,
-        side: Side,
-    ) -> Result<Option<Arc<Sink>>, Finding> {
+        side: StdStream,
+    ) -> Result<Option<Arc<Destination>>, Finding> {
         self.create_file(rank_directory, &format!("{}.log", side.name()))
     }
 
-    pub fn duplicate(&self, side: Side, needles: &[String]) -> Result<Option<Duplicate>, Finding> {
+    pub fn duplicate(&self, side: StdStream, needles: &[String]) -> Result<Option<Duplicate>, Finding> {
         let directory = self.directory.as_deref().filter(|_| !needles.is_empty());
-        let sink = self.create_file(directory, &format!("filtered_{}.log", side.name()))?;
+        let destination = self.create_file(directory, &format!("filtered_{}.log", side.name()))?;
         let needles = needles.iter().map(|needle| Finder::new(needle).into_owned());
-        Ok(sink.map(|sink| Duplicate { sink, needles: needles.collect() }))
+        Ok(destination.map(|destination| Duplicate { destination, needles: needles.collect() }))
     }
 
     fn create_directory(&self, path: PathBuf) -> Result<Option<PathBuf>, Finding> {
-        Ok(self.tolerate(&path, fs::create_dir_all(&path))?.map(|()| path))
+        Ok(self.tolerate_full_disk(&path, fs::create_dir_all(&path))?.map(|()| path))
     }
 
-    fn create_file(&self, directory: Option<&Path>, name: &str) -> Result<Option<Arc<Sink>>, Finding> {
+    fn create_file(&self, directory: Option<&Path>, name: &str) -> Result<Option<Arc<Destination>>, Finding> {
         let Some(path) = directory.map(|directory| directory.join(name)) else { return Ok(None) };
-        let file = self.tolerate(&path, File::create(&path))?;
-        file.map(|file| self.writer.sink(file, path).map_err(trouble::no_resources)).transpose()
+        let file = self.tolerate_full_disk(&path, File::create(&path))?;
+        file.map(|file| self.writer.destination(file, path).map_err(findings::no_resources)).transpose()
     }
 
-    fn tolerate<T>(&self, path: &Path, result: io::Result<T>) -> Result<Option<T>, Finding> {
+    fn tolerate_full_disk<T>(&self, path: &Path, result: io::Result<T>) -> Result<Option<T>, Finding> {
         result.map(Some).or_else(|error| match error.kind() {
             ErrorKind::StorageFull | ErrorKind::QuotaExceeded => {
                 self.writer.warn_once(path, &error);
                 Ok(None)
             }
-            _ if error.raw_os_error() == Some(libc::EMFILE) => Err(trouble::no_resources(error)),
-            _ => Err(trouble::logs_unwritable(path, &error)),
+            _ if error.raw_os_error() == Some(libc::EMFILE) => Err(findings::no_resources(error)),
+            _ => Err(findings::logs_unwritable(path, &error)),
         })
     }
 }
 
-/// `--duplicate-stdout-filters` or its twin: one file for the matching lines of all teed ranks.
+/// One file for the lines of all teed ranks that match `--duplicate-{stdout,stderr}-filters`.
 #[derive(Clone)]
 pub struct Duplicate {
-    sink: Arc<Sink>,
+    destination: Arc<Destination>,
     needles: Arc<[Finder<'static>]>,
 }
 
@@ -102,7 +102,7 @@ impl Duplicate {
     pub fn offer(&self, prefix: &[u8], piece: &[u8]) {
         for line in lines::split(piece) {
             if self.needles.iter().any(|needle| needle.find(line).is_some()) {
-                self.sink.send(&[prefix, line.strip_suffix(b"\n").unwrap_or(line), b"\n"].concat());
+                self.destination.send(&[prefix, line.strip_suffix(b"\n").unwrap_or(line), b"\n"].concat());
             }
         }
     }
@@ -111,7 +111,7 @@ impl Duplicate {
 /// Where torch's `@record` writes a rank's exception.
 #[derive(Default)]
 pub struct ErrorFile {
-    /// Empty where there is none, which torch understands.
+    /// Empty if there is no file. torch accepts an empty path.
     path: PathBuf,
     _nameless: Option<File>,
 }
@@ -133,7 +133,7 @@ impl ErrorFile {
 
     pub fn read(&self) -> Option<String> {
         let mut bytes = Vec::new();
-        File::open(&self.path).ok()?.take(LARGEST_ERROR_FILE).read_to_end(&mut bytes).ok()?;
+        File::open(&self.path).ok()?.take(MAX_ERROR_FILE_BYTES).read_to_end(&mut bytes).ok()?;
         (!bytes.is_empty()).then(|| String::from_utf8_lossy(&bytes).into_owned())
     }
 }

@@ -1,7 +1,7 @@
-//! Carries what the workers write to our own stdout and stderr, and to log files.
+//! Relays what the workers write to our own stdout and stderr, and to log files.
 //!
-//! The supervising thread reads and never writes: each destination has a [`writer`] thread. When one
-//! falls behind, the streams that feed it are left unread, which holds the workers' writes back.
+//! The supervising thread reads and never writes: each destination has a [`writer`] thread. If a thread
+//! falls behind, its streams are not read, so the workers' writes block.
 
 mod console;
 mod lines;
@@ -20,20 +20,20 @@ use std::time::Duration;
 
 pub use self::console::Console;
 use self::logs::Logs;
-pub use self::relay::{Relay, Wiring};
-use self::writer::Writer;
+pub use self::relay::{Relay, WorkerIo};
+use self::writer::WriterThread;
 use super::handle::Mailbox;
-use super::{Notice, Settings};
+use super::{Notice, SupervisorSettings};
 use crate::model::finding::Finding;
 use crate::plan::Worker;
 
 /// The destinations, which outlast an attempt.
 pub struct Outputs {
     stdout: Arc<Console>,
-    /// The same console as `stdout` where both lead to one place.
+    /// The same console as `stdout` if both are the same file.
     stderr: Arc<Console>,
     /// Shared by all log files.
-    files: Writer,
+    files: WriterThread,
     /// `<log dir>/<run id>_<random>`, once it exists.
     run_directory: Option<PathBuf>,
 }
@@ -41,7 +41,7 @@ pub struct Outputs {
 impl Outputs {
     pub fn open(supervisor: &Mailbox) -> io::Result<Self> {
         let (stdout, stderr) = Console::open_both(supervisor)?;
-        Ok(Self { stdout, stderr, files: Writer::new(supervisor.clone()), run_directory: None })
+        Ok(Self { stdout, stderr, files: WriterThread::new(supervisor.clone()), run_directory: None })
     }
 
     pub fn stderr(&self) -> Arc<Console> {
@@ -50,7 +50,7 @@ impl Outputs {
 
     pub fn relay<'a>(
         &'a mut self,
-        settings: &'a Settings,
+        settings: &'a SupervisorSettings,
         attempt: u32,
         run_id: &str,
         workers: &[Worker],
@@ -72,17 +72,17 @@ impl Outputs {
         Relay::new(self, settings, attempt, logs)
     }
 
-    /// Waits until everything is written, or a destination has taken nothing for `patience`.
-    pub fn flush(&self, patience: Option<Duration>) {
+    /// Waits until everything is written, or a destination has accepted nothing for `timeout`.
+    pub fn flush(&self, timeout: Option<Duration>) {
         for writer in self.writers() {
-            writer.flush(patience);
+            writer.flush(timeout);
         }
     }
 
-    fn writers(&self) -> Vec<&Writer> {
-        let mut writers = vec![&self.files, self.stdout.sink().writer()];
+    fn writers(&self) -> Vec<&WriterThread> {
+        let mut writers = vec![&self.files, self.stdout.destination().writer()];
         if !Arc::ptr_eq(&self.stdout, &self.stderr) {
-            writers.push(self.stderr.sink().writer());
+            writers.push(self.stderr.destination().writer());
         }
         writers
     }

@@ -7,12 +7,12 @@ use crate::text::template;
 const DEFAULT_PREFIX: &str = "[${role_name}${local_rank}]:";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Side {
+pub enum StdStream {
     Stdout,
     Stderr,
 }
 
-impl Side {
+impl StdStream {
     pub const BOTH: [Self; 2] = [Self::Stdout, Self::Stderr];
 
     pub fn duplicate_filters(self, logging: &Logging) -> &[String] {
@@ -38,36 +38,36 @@ impl Side {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Route {
+pub struct OutputRoute {
     pub shown: bool,
-    pub filed: bool,
+    pub logged: bool,
 }
 
-impl Route {
-    pub const PLAIN: Self = Self { shown: true, filed: false };
-    /// Such a stream has a prefix, and feeds the duplicate filters.
-    pub const TEED: Self = Self { shown: true, filed: true };
+impl OutputRoute {
+    pub const PLAIN: Self = Self { shown: true, logged: false };
+    /// Such a stream has a prefix, and the duplicate filters apply to it.
+    pub const TEED: Self = Self { shown: true, logged: true };
 
-    pub fn of(logging: &Logging, local_rank: u32, side: Side) -> Self {
+    pub fn of(logging: &Logging, local_rank: u32, side: StdStream) -> Self {
         let teed = side.is_in(logging.tee.of(local_rank));
         let redirected = side.is_in(logging.redirects.of(local_rank));
         let filter = logging.local_ranks_filter.as_ref().filter(|ranks| !ranks.is_empty());
         let passes = filter.is_none_or(|ranks| ranks.contains(&local_rank));
-        Self { shown: passes && (teed || !redirected), filed: teed || redirected }
+        Self { shown: passes && (teed || !redirected), logged: teed || redirected }
     }
 }
 
-/// Whether output is asked for in a file alone, so that it needs a directory even without `--log-dir`.
-/// What `--local-ranks-filter` keeps from the console is not: nobody asked to see it.
+/// Whether some output is requested only in a file, so that it needs a directory even without `--log-dir`.
+/// Output that `--local-ranks-filter` hides does not count, because the user did not ask to see it.
 pub fn needs_files(logging: &Logging, workers: &[Worker]) -> bool {
-    let needs_one = |local_rank, side: Side| {
+    let needs_one = |local_rank, side: StdStream| {
         if side.is_in(logging.tee.of(local_rank)) {
             !side.duplicate_filters(logging).is_empty()
         } else {
             side.is_in(logging.redirects.of(local_rank))
         }
     };
-    workers.iter().any(|worker| Side::BOTH.into_iter().any(|side| needs_one(worker.local_rank, side)))
+    workers.iter().any(|worker| StdStream::BOTH.into_iter().any(|side| needs_one(worker.local_rank, side)))
 }
 
 pub fn prefix(logging: &Logging, worker: &Worker, host: &str) -> Vec<u8> {
@@ -84,12 +84,12 @@ mod tests {
     use crate::request::StreamChoice;
 
     #[test]
-    fn tee_beats_redirects_and_the_filter_hides_without_unfiling() {
+    fn tee_overrides_redirects_and_the_filter_affects_only_the_console() {
         let stdout = |chosen| StreamChoice {
             all_ranks: Streams { stdout: chosen, stderr: false },
             ..Default::default()
         };
-        for (redirected, teed, filter, shown, filed) in [
+        for (redirected, teed, filter, shown, logged) in [
             (false, false, None, true, false),
             (true, false, None, false, true),
             (false, true, None, true, true),
@@ -104,8 +104,12 @@ mod tests {
                 local_ranks_filter,
                 ..Logging::default()
             };
-            assert_eq!(Route::of(&logging, 0, Side::Stdout), Route { shown, filed }, "{logging:?}");
-            assert!(!Route::of(&logging, 0, Side::Stderr).filed);
+            assert_eq!(
+                OutputRoute::of(&logging, 0, StdStream::Stdout),
+                OutputRoute { shown, logged },
+                "{logging:?}"
+            );
+            assert!(!OutputRoute::of(&logging, 0, StdStream::Stderr).logged);
             assert_eq!(needs_files(&logging, &[Worker::default()]), redirected && !teed);
         }
     }

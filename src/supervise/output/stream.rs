@@ -9,57 +9,57 @@ use std::time::{Instant, SystemTime};
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 
 use super::console::Console;
-use super::lines::{Author, Held, Standing};
+use super::lines::{ConsoleState, LineBuffer, StreamId};
 use super::logs::Duplicate;
 use super::tail::Tail;
 use super::terminal;
-use super::writer::Sink;
+use super::writer::Destination;
 use crate::model::outcome::TailLine;
 
-/// The most that a pipe can hold. Whatever comes beyond it at the end is a daemon's.
-const LARGEST_PIPE: usize = 1024 * 1024;
+/// The most that a pipe can hold. At the end of an attempt, any further output comes from a daemon.
+const MAX_PIPE_BYTES: usize = 1024 * 1024;
 
-pub struct Stream {
+pub struct WorkerStream {
     /// Absent once it has ended.
     source: Option<File>,
     is_terminal: bool,
-    display: Option<Display>,
-    log: Option<Arc<Sink>>,
+    display: Option<ConsoleOutput>,
+    log: Option<Arc<Destination>>,
     tail: Option<Tail>,
     last_read: Option<SystemTime>,
     /// How much may still be read, however far behind its destinations are.
     allowance: usize,
 }
 
-/// The way of a stream to a console.
-pub struct Display {
+/// Shows one stream on a console.
+pub struct ConsoleOutput {
     console: Arc<Console>,
-    author: Author,
+    stream_id: StreamId,
     prefix: Vec<u8>,
-    held: Held,
-    /// With an unfinished line of its own, which no pause cuts in two.
-    duplicate: Option<(Duplicate, Held)>,
+    held: LineBuffer,
+    /// The filter has its own buffer, because it needs whole lines even if a line pauses.
+    duplicate: Option<(Duplicate, LineBuffer)>,
 }
 
-impl Display {
+impl ConsoleOutput {
     pub fn new(
         console: &Arc<Console>,
-        author: Author,
+        stream_id: StreamId,
         prefix: Vec<u8>,
         duplicate: Option<Duplicate>,
     ) -> Self {
-        let held = Held::new(console.is_terminal());
-        let duplicate = duplicate.map(|duplicate| (duplicate, Held::new(false)));
-        Self { console: Arc::clone(console), author, prefix, held, duplicate }
+        let held = LineBuffer::new(console.is_terminal());
+        let duplicate = duplicate.map(|duplicate| (duplicate, LineBuffer::new(false)));
+        Self { console: Arc::clone(console), stream_id, prefix, held, duplicate }
     }
 
     fn push(&mut self, chunk: &[u8]) {
         let now = Instant::now();
-        let (released, following) = self.held.push(chunk, self.console.hear(self.author), now);
+        let (released, following) = self.held.push(chunk, self.console.record_write(self.stream_id), now);
         self.show(&released);
         self.show(following);
         if let Some((duplicate, held)) = &mut self.duplicate {
-            let (released, following) = held.push(chunk, Standing::InCompany, now);
+            let (released, following) = held.push(chunk, ConsoleState::OtherStreamWrote, now);
             duplicate.offer(&self.prefix, &released);
             duplicate.offer(&self.prefix, following);
         }
@@ -79,27 +79,28 @@ impl Display {
 
     fn show(&self, piece: &[u8]) {
         if !piece.is_empty() {
-            self.console.show(self.author, &self.prefix, piece);
+            self.console.show(self.stream_id, &self.prefix, piece);
         }
     }
 }
 
-impl Stream {
-    /// Also returns the worker's end, which is a terminal if that is the only place it leads to.
+impl WorkerStream {
+    /// Also returns the worker's end, which is a terminal if the stream goes only to a terminal.
     pub fn open(
-        display: Option<Display>,
-        log: Option<Arc<Sink>>,
+        display: Option<ConsoleOutput>,
+        log: Option<Arc<Destination>>,
         tail: Option<Tail>,
     ) -> io::Result<(Self, OwnedFd)> {
         let direct =
             display.as_ref().filter(|display| display.prefix.is_empty() && display.console.is_terminal());
-        // Terminals can run out, and a pipe will do then.
-        let terminal = direct.and_then(|display| terminal::open_like(display.console.sink().file()).ok());
+        // If no pseudo-terminal is available, use a pipe.
+        let terminal =
+            direct.and_then(|display| terminal::open_like(display.console.destination().file()).ok());
         let is_terminal = terminal.is_some();
-        let (ours, theirs) = terminal.map_or_else(pipe, Ok)?;
+        let (our_end, their_end) = terminal.map_or_else(pipe, Ok)?;
         Ok((
-            Self { source: Some(ours), is_terminal, display, log, tail, last_read: None, allowance: 0 },
-            theirs,
+            Self { source: Some(our_end), is_terminal, display, log, tail, last_read: None, allowance: 0 },
+            their_end,
         ))
     }
 
@@ -108,23 +109,23 @@ impl Stream {
     }
 
     pub fn is_held_back(&self) -> bool {
-        self.allowance == 0 && self.console().into_iter().chain(self.log.as_deref()).any(Sink::is_full)
+        self.allowance == 0 && self.console().into_iter().chain(self.log.as_deref()).any(Destination::is_full)
     }
 
-    /// From here on, a reader that is behind does not keep the worker's last words out.
-    pub fn allow_last_words(&mut self) {
-        self.allowance = LARGEST_PIPE;
+    /// From now on, the worker's final output is read even if a destination is full.
+    pub fn allow_final_output(&mut self) {
+        self.allowance = MAX_PIPE_BYTES;
     }
 
-    /// Reads the last words that are there, and closes.
+    /// Reads the output that is already there, and closes the stream.
     pub fn drain(&mut self, buffer: &mut [u8]) {
         while self.allowance > 0 && self.read(buffer) > 0 {}
         self.close();
     }
 
-    /// When the unfinished line must show.
-    pub fn due(&self) -> Option<Instant> {
-        self.display.as_ref()?.held.due()
+    /// When the unfinished line must be shown.
+    pub fn show_at(&self) -> Option<Instant> {
+        self.display.as_ref()?.held.show_at()
     }
 
     /// Reads once without blocking, and returns how much there was.
@@ -161,7 +162,7 @@ impl Stream {
 
     /// Whether its only destination is a pipe that nobody reads any more.
     pub fn is_unread(&self) -> bool {
-        self.log.is_none() && self.console().is_some_and(Sink::reader_left)
+        self.log.is_none() && self.console().is_some_and(Destination::reader_closed)
     }
 
     pub fn close(&mut self) {
@@ -191,13 +192,13 @@ impl Stream {
         self.tail.take().map(Tail::into_lines).unwrap_or_default()
     }
 
-    fn console(&self) -> Option<&Sink> {
-        self.display.as_ref().map(|display| display.console.sink())
+    fn console(&self) -> Option<&Destination> {
+        self.display.as_ref().map(|display| display.console.destination())
     }
 }
 
 fn pipe() -> io::Result<(File, OwnedFd)> {
-    let (ours, theirs) = io::pipe()?;
-    fcntl(&ours, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
-    Ok((OwnedFd::from(ours).into(), theirs.into()))
+    let (our_end, their_end) = io::pipe()?;
+    fcntl(&our_end, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
+    Ok((OwnedFd::from(our_end).into(), their_end.into()))
 }

@@ -1,4 +1,4 @@
-//! The last of what a rank wrote to stderr, for the failure report.
+//! The end of a rank's stderr, for the failure report.
 
 use std::collections::VecDeque;
 use std::time::SystemTime;
@@ -7,15 +7,15 @@ use crate::model::outcome::TailLine;
 
 /// Room for a long traceback and the C++ frames that follow it.
 const CAPACITY: usize = 128 * 1024;
-const MOST_LINES: usize = 1000;
-const LONGEST_LINE: usize = 4096;
+const MAX_LINES: usize = 1000;
+const MAX_LINE_BYTES: usize = 4096;
 
 /// The bytes become lines only at the end, so that relaying stays cheap.
 #[derive(Default)]
 pub struct Tail {
     bytes: VecDeque<u8>,
     written: u64,
-    /// For each chunk that ended a line, and for the latest: how much was written with it, and when.
+    /// For each chunk that ended a line, and for the latest chunk: the total bytes written, and the time.
     marks: VecDeque<(u64, SystemTime)>,
     latest_ended_a_line: bool,
 }
@@ -30,7 +30,7 @@ impl Tail {
 
         if !self.latest_ended_a_line {
             self.marks.pop_back();
-        } else if self.marks.len() > MOST_LINES {
+        } else if self.marks.len() > MAX_LINES {
             self.marks.pop_front();
         }
         self.marks.push_back((self.written, now));
@@ -46,17 +46,17 @@ impl Tail {
             end -= line.len() as u64;
             Some(TailLine { at, text: last_drawn(line) })
         };
-        let mut lines: Vec<_> = newest_first.take(MOST_LINES).filter_map(timed).collect();
+        let mut lines: Vec<_> = newest_first.take(MAX_LINES).filter_map(timed).collect();
         lines.reverse();
         lines
     }
 }
 
-/// Of a line that was drawn over and over, the last drawing.
+/// The last version of a line that was redrawn with carriage returns.
 fn last_drawn(line: &[u8]) -> String {
     let mut drawings = line.rsplit(|&byte| byte == b'\r' || byte == b'\n');
     let last = drawings.find(|drawing| !drawing.is_empty()).unwrap_or_default();
-    String::from_utf8_lossy(&last[..last.len().min(LONGEST_LINE)]).into_owned()
+    String::from_utf8_lossy(&last[..last.len().min(MAX_LINE_BYTES)]).into_owned()
 }
 
 #[cfg(test)]
@@ -70,7 +70,7 @@ mod tests {
         let mut tail = Tail::default();
         for (second, chunk) in (0..).zip(chunks) {
             tail.push(chunk.as_ref(), UNIX_EPOCH + Duration::from_secs(second));
-            assert!(tail.bytes.capacity() <= CAPACITY && tail.marks.len() <= MOST_LINES + 1);
+            assert!(tail.bytes.capacity() <= CAPACITY && tail.marks.len() <= MAX_LINES + 1);
         }
         let second = |line: &TailLine| line.at.duration_since(UNIX_EPOCH).unwrap().as_secs();
         tail.into_lines().into_iter().map(|line| (second(&line), line.text)).collect()
@@ -87,13 +87,13 @@ mod tests {
     fn the_newest_lines_are_kept_even_if_written_byte_by_byte() {
         let text: String = (0..5000).map(|number| format!("{number:59}\n")).collect();
         let lines = lines_of(text.as_bytes().chunks(1));
-        assert_eq!((lines.len(), lines[MOST_LINES - 1].1.trim()), (MOST_LINES, "4999"));
+        assert_eq!((lines.len(), lines[MAX_LINES - 1].1.trim()), (MAX_LINES, "4999"));
         assert_eq!((lines[0].0, lines[0].1.trim()), (4001 * 60 - 1, "4000"));
     }
 
     #[test]
     fn an_endless_line_is_cut() {
         let lines = lines_of(std::iter::repeat_n([b'x'; 65536], 20));
-        assert_eq!(lines, [(19, "x".repeat(LONGEST_LINE))]);
+        assert_eq!(lines, [(19, "x".repeat(MAX_LINE_BYTES))]);
     }
 }

@@ -1,4 +1,4 @@
-//! Pseudo-terminals for the workers, and care for the real one.
+//! Pseudo-terminals for the workers, and restoring the modes of the real terminal.
 
 use std::fs::File;
 use std::io;
@@ -16,17 +16,17 @@ nix::ioctl_write_ptr_bad!(set_size, libc::TIOCSWINSZ, Winsize);
 /// Our end and the worker's end of a new terminal of the same size as `real`.
 pub fn open_like(real: &File) -> io::Result<(File, OwnedFd)> {
     let flags = OFlag::O_RDWR | OFlag::O_NOCTTY | OFlag::O_CLOEXEC;
-    let ours = posix_openpt(flags | OFlag::O_NONBLOCK)?;
-    grantpt(&ours)?;
-    unlockpt(&ours)?;
-    let theirs = open(ptsname_r(&ours)?.as_str(), flags, Mode::empty())?;
-    // The real terminal turns "\n" into "\r\n", and once is enough.
-    let mut modes = tcgetattr(&theirs)?;
+    let our_end = posix_openpt(flags | OFlag::O_NONBLOCK)?;
+    grantpt(&our_end)?;
+    unlockpt(&our_end)?;
+    let their_end = open(ptsname_r(&our_end)?.as_str(), flags, Mode::empty())?;
+    // The real terminal turns "\n" into "\r\n", so this terminal must not do it too.
+    let mut modes = tcgetattr(&their_end)?;
     modes.output_flags.remove(OutputFlags::OPOST);
-    tcsetattr(&theirs, SetArg::TCSANOW, &modes)?;
-    let ours = File::from(OwnedFd::from(ours));
-    copy_size(real, &ours);
-    Ok((ours, theirs))
+    tcsetattr(&their_end, SetArg::TCSANOW, &modes)?;
+    let our_end = File::from(OwnedFd::from(our_end));
+    copy_size(real, &our_end);
+    Ok((our_end, their_end))
 }
 
 pub fn copy_size(from: &File, to: &File) {
@@ -50,7 +50,7 @@ impl Modes {
     }
 }
 
-/// Otherwise the modes are the shell's.
+/// While we are in the background, the shell controls the modes.
 fn in_foreground() -> bool {
     tcgetpgrp(io::stdin()) == Ok(getpgrp())
 }

@@ -13,31 +13,31 @@ use std::time::{Duration, Instant};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::SigSet;
 
-use crate::supervise::handle::{Mailbox, Message};
-use crate::supervise::trouble;
+use crate::supervise::findings;
+use crate::supervise::handle::{LoopMessage, Mailbox};
 
 /// With this much unwritten, the workers have to wait until half of it is written.
 const BACKLOG: usize = 256 * 1024;
 /// Small pieces for one file are joined until they reach this size.
 const BATCH: usize = 32 * 1024;
 /// Buffers are used again, since the page faults of new ones cost more than the relaying itself.
-const MOST_SPARE: usize = 8;
+const MAX_SPARE_BUFFERS: usize = 8;
 
 #[derive(Clone)]
-pub struct Writer(Arc<Shared>);
+pub struct WriterThread(Arc<Shared>);
 
 struct Shared {
     queue: Mutex<Queue>,
     work: Condvar,
     progress: Condvar,
     supervisor: Mailbox,
-    /// One full disk is one warning, however many files are on it.
+    /// A full disk causes one warning, however many files are on it.
     warned: AtomicBool,
 }
 
 #[derive(Default)]
 struct Queue {
-    batches: VecDeque<(Arc<Sink>, Vec<u8>)>,
+    batches: VecDeque<(Arc<Destination>, Vec<u8>)>,
     /// Includes the batch that is being written.
     unwritten: usize,
     is_full: bool,
@@ -46,20 +46,20 @@ struct Queue {
 }
 
 /// One file that a writer writes to.
-pub struct Sink {
+pub struct Destination {
     file: File,
     name: PathBuf,
-    writer: Writer,
-    reader_left: AtomicBool,
+    writer: WriterThread,
+    reader_closed: AtomicBool,
 }
 
-impl Writer {
+impl WriterThread {
     pub fn new(supervisor: Mailbox) -> Self {
         let (queue, work, progress, warned) = Default::default();
         Self(Arc::new(Shared { queue, work, progress, supervisor, warned }))
     }
 
-    pub fn sink(&self, file: File, name: impl Into<PathBuf>) -> io::Result<Arc<Sink>> {
+    pub fn destination(&self, file: File, name: impl Into<PathBuf>) -> io::Result<Arc<Destination>> {
         let mut queue = self.queue();
         if !queue.has_thread {
             let writer = self.clone();
@@ -67,12 +67,12 @@ impl Writer {
             queue.has_thread = true;
         }
         let (name, writer) = (name.into(), self.clone());
-        Ok(Arc::new(Sink { file, name, writer, reader_left: AtomicBool::new(false) }))
+        Ok(Arc::new(Destination { file, name, writer, reader_closed: AtomicBool::new(false) }))
     }
 
-    /// Waits until all is written, or nothing has been for `patience`.
-    pub fn flush(&self, patience: Option<Duration>) {
-        self.wait_while_unwritten(|| patience.unwrap_or(Duration::MAX));
+    /// Waits until all is written, or nothing has been written for `timeout`.
+    pub fn flush(&self, timeout: Option<Duration>) {
+        self.wait_while_unwritten(|| timeout.unwrap_or(Duration::MAX));
     }
 
     pub fn flush_until(&self, deadline: Instant) {
@@ -81,14 +81,14 @@ impl Writer {
 
     pub fn warn_once(&self, name: &Path, error: &io::Error) {
         if !self.0.warned.swap(true, Ordering::Relaxed) {
-            self.0.supervisor.send(Message::Warning(trouble::output_lost(name, error)));
+            self.0.supervisor.send(LoopMessage::Warning(findings::output_lost(name, error)));
         }
     }
 
-    fn wait_while_unwritten(&self, patience: impl Fn() -> Duration) {
+    fn wait_while_unwritten(&self, timeout: impl Fn() -> Duration) {
         let mut queue = self.queue();
         while queue.unwritten > 0 {
-            let waited = self.0.progress.wait_timeout(queue, patience());
+            let waited = self.0.progress.wait_timeout(queue, timeout());
             match waited.unwrap_or_else(PoisonError::into_inner) {
                 (_, wait) if wait.timed_out() => return,
                 (guard, _) => queue = guard,
@@ -97,25 +97,25 @@ impl Writer {
     }
 
     fn serve(&self) {
-        // Signals are for the supervising thread, which must see SIGCONT before it looks at the time.
+        // Signals are for the supervising thread, which must see SIGCONT before it checks its deadlines.
         let _ = SigSet::all().thread_block();
         let mut queue = self.queue();
         loop {
-            let Some((sink, mut bytes)) = queue.batches.pop_front() else {
+            let Some((destination, mut bytes)) = queue.batches.pop_front() else {
                 queue = self.0.work.wait(queue).unwrap_or_else(PoisonError::into_inner);
                 continue;
             };
             drop(queue);
-            sink.write(&bytes);
+            destination.write(&bytes);
             // Closing a file can block too, so not under the lock.
-            drop(sink);
+            drop(destination);
             queue = self.queue();
             queue.unwritten -= bytes.len();
             if queue.is_full && queue.unwritten <= BACKLOG / 2 {
                 queue.is_full = false;
-                self.0.supervisor.ring();
+                self.0.supervisor.make_readable();
             }
-            if queue.spare.len() < MOST_SPARE && bytes.capacity() <= BACKLOG {
+            if queue.spare.len() < MAX_SPARE_BUFFERS && bytes.capacity() <= BACKLOG {
                 bytes.clear();
                 queue.spare.push(bytes);
             }
@@ -128,8 +128,8 @@ impl Writer {
     }
 }
 
-impl Sink {
-    /// Never blocks. It is for the caller to hold back while [`Self::is_full`].
+impl Destination {
+    /// Never blocks. The caller must stop sending while [`Self::is_full`].
     pub fn send(self: &Arc<Self>, bytes: &[u8]) {
         self.send_with(|out| out.extend_from_slice(bytes));
     }
@@ -138,16 +138,18 @@ impl Sink {
     pub fn send_with(self: &Arc<Self>, fill: impl FnOnce(&mut Vec<u8>)) {
         let mut queue = self.writer.queue();
         let was_idle = queue.unwritten == 0;
-        let has_room =
-            queue.batches.back().is_some_and(|(sink, batch)| Arc::ptr_eq(sink, self) && batch.len() < BATCH);
+        let has_room = queue
+            .batches
+            .back()
+            .is_some_and(|(destination, batch)| Arc::ptr_eq(destination, self) && batch.len() < BATCH);
         let unfilled = if has_room { queue.batches.pop_back() } else { None };
-        let (sink, mut batch) =
+        let (destination, mut batch) =
             unfilled.unwrap_or_else(|| (Arc::clone(self), queue.spare.pop().unwrap_or_default()));
         let before = batch.len();
         fill(&mut batch);
         queue.unwritten += batch.len() - before;
         queue.is_full |= queue.unwritten >= BACKLOG;
-        queue.batches.push_back((sink, batch));
+        queue.batches.push_back((destination, batch));
         drop(queue);
         if was_idle {
             self.writer.0.work.notify_one();
@@ -159,19 +161,19 @@ impl Sink {
     }
 
     /// Whether this is a pipe that nobody reads any more.
-    pub fn reader_left(&self) -> bool {
-        self.reader_left.load(Ordering::Relaxed)
+    pub fn reader_closed(&self) -> bool {
+        self.reader_closed.load(Ordering::Relaxed)
     }
 
     pub fn file(&self) -> &File {
         &self.file
     }
 
-    pub fn writer(&self) -> &Writer {
+    pub fn writer(&self) -> &WriterThread {
         &self.writer
     }
 
-    /// What cannot be written is dropped, and the next batch gets a new try.
+    /// What cannot be written is dropped, and the next batch is tried again.
     fn write(&self, mut bytes: &[u8]) {
         while !bytes.is_empty() {
             match (&self.file).write(bytes) {
@@ -186,8 +188,8 @@ impl Sink {
                         );
                     }
                     ErrorKind::BrokenPipe | ErrorKind::ConnectionReset => {
-                        self.reader_left.store(true, Ordering::Relaxed);
-                        return self.writer.0.supervisor.ring();
+                        self.reader_closed.store(true, Ordering::Relaxed);
+                        return self.writer.0.supervisor.make_readable();
                     }
                     _ => return self.writer.warn_once(&self.name, &error),
                 },

@@ -1,0 +1,78 @@
+"""Reads the Python stacks of this process.
+
+It is loaded at the start and imports nothing later, because a hung thread may hold the import lock.
+"""
+
+from __future__ import annotations
+
+import _thread
+import gc
+import os
+import sys
+
+from . import FILE_PREFIX
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import FrameType
+    from typing import Any
+
+MAX_FRAMES = 200
+# Python's own files, and the scripts that packages install beside the interpreter.
+INSTALLED = ("<frozen ", os.path.dirname(os.__file__) + "/", os.path.dirname(sys.executable) + "/")
+# Read at the start, before a library such as gevent can replace `get_ident`.
+MAIN_THREAD = _thread.get_ident()
+
+
+def read_stacks() -> dict[str, Any]:
+    """The reply to the request `stacks`."""
+    # No variable may keep a frame. This function's own frame is one of them, and that reference
+    # cycle would keep the script's tensors alive.
+    stacks = {ident: describe_stack(frame) for ident, frame in current_frames().items()}
+    main = stacks.pop(MAIN_THREAD, [])
+    threads = [{"name": thread_name(ident), "frames": frames} for ident, frames in stacks.items() if frames]
+    return {"has_torch": "torch" in sys.modules, "stacks": {"main": main, "threads": threads}}
+
+
+def calling_line() -> str:
+    """`FILE:LINE` of the innermost frame in the user's code, or else of the innermost outside torch."""
+    frames = describe_stack(sys._getframe())
+    frame = min(frames, key=lambda frame: (not frame["own"], "/torch/" in frame["file"]))
+    return f"{frame['file']}:{frame['line']}"
+
+
+def describe_stack(frame: FrameType | None) -> list[dict[str, Any]]:
+    """The given frame and its callers, innermost first, without the guard's frames."""
+    frames: list[dict[str, Any]] = []
+    while frame and len(frames) < MAX_FRAMES:
+        if not is_guard_frame(frame):
+            file, function = frame.f_code.co_filename, frame.f_code.co_name
+            line = max(frame.f_lineno or 0, 0)
+            frames.append({"file": file, "line": line, "function": function, "own": is_user_file(file)})
+        frame = frame.f_back
+    return frames
+
+
+def is_guard_frame(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith(FILE_PREFIX)
+
+
+def is_user_file(file: str) -> bool:
+    return not (file.startswith(INSTALLED) or "/site-packages/" in file or "/dist-packages/" in file)
+
+
+def thread_name(ident: int) -> str:
+    # `threading.enumerate` would take a lock that a hung thread may hold.
+    threads = getattr(sys.modules.get("threading"), "_active", {})
+    return str(getattr(threads.get(ident), "name", "unnamed"))
+
+
+def current_frames() -> dict[int, FrameType]:
+    # In Python 3.11, a garbage collection that starts inside this call can deadlock the process.
+    if sys.version_info[:2] != (3, 11) or not gc.isenabled():
+        return sys._current_frames()
+    gc.disable()
+    try:
+        return sys._current_frames()
+    finally:
+        gc.enable()
