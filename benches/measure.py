@@ -56,7 +56,7 @@ def shown(seconds: float) -> str:
 
 
 def medians(runs: int, *measurements: Callable[[], float]) -> list[float]:
-    """Takes them in turn, so that a drift in the machine meets all alike, after a round to warm up."""
+    """Alternates the measurements, so that a change in load affects all equally. The first round warms up."""
     rounds = [[measure() for measure in measurements] for _ in range(runs + 1)]
     return [statistics.median(column) for column in zip(*rounds[1:])]
 
@@ -84,6 +84,6 @@ def quiet_job(command: Command, workers: int) -> Iterator[list[psutil.Process]]:
                 job.stdout.readline()
             time.sleep(1)
             launcher = psutil.Process(job.pid)
-            yield [one for one in [launcher, *launcher.children(recursive=True)] if one.name() != "sleep"]
+            yield [each for each in [launcher, *launcher.children(recursive=True)] if each.name() != "sleep"]
         finally:
             job.terminate()

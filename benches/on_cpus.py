@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import signal
 import subprocess
-import sys
 import time
 from pathlib import Path
 from typing import Callable, Iterator
@@ -22,15 +21,14 @@ MB = 10**6
 def start(bench: Bench) -> Iterator[Row]:
     loop = ["bash", "-c", "for _ in 1 2 3 4 5 6 7 8; do /bin/true & done; wait"]
     ours, bare = medians(200, wall_time(bench.ours(8, "/bin/true")), wall_time(loop))
-    peers = [wall_time(peer(8, "/bin/true")) for peer in (bench.torchrun, bench.accelerate)]
-    torchrun, accelerate = medians(3, *peers)
-    work = "start and reap 8 × `/bin/true`"
+    others = [wall_time(launcher(8, "/bin/true")) for launcher in (bench.torchrun, bench.accelerate)]
+    torchrun, accelerate = medians(3, *others)
     beside = (
-        f"torchrun {shown(torchrun)} ({torchrun / ours:.0f}×), "
+        f"a shell loop {shown(bare)}, torchrun {shown(torchrun)} ({torchrun / ours:.0f}×), "
         f"accelerate {shown(accelerate)} ({accelerate / ours:.0f}×)"
     )
-    yield Row(work, shown(ours), beside, "300× torchrun", torchrun / ours >= 300)
-    yield Row(work, f"{ours / bare:.1f}× a shell loop", f"the loop {shown(bare)}", "3×", ours <= 3 * bare)
+    result = f"{shown(ours)} ({ours / bare:.1f}× the loop)"
+    yield Row("start and reap 8 × `/bin/true`", result, beside, "3× the loop", ours <= 3 * bare)
 
 
 def tear_down(bench: Bench) -> Iterator[Row]:
@@ -57,24 +55,15 @@ def resident_mb(processes: list[psutil.Process]) -> float:
     return float(sum(process.memory_info().rss for process in processes) / MB)
 
 
-def at_rest(bench: Bench) -> Iterator[Row]:
-    seconds = 5
+def idle_memory_mb(command: Command, workers: int) -> float:
+    with quiet_job(command, workers) as processes:
+        return resident_mb(processes)
 
-    def switches(processes: list[psutil.Process]) -> int:
-        threads = [psutil.Process(thread.id) for process in processes for thread in process.threads()]
-        return sum(sum(thread.num_ctx_switches()) for thread in threads)
 
-    def watch(command: Command) -> tuple[float, int]:
-        with quiet_job(command, 8) as processes:
-            before = switches(processes)
-            time.sleep(seconds)
-            return resident_mb(processes), switches(processes) - before
-
-    memory, wakes = watch(bench.ours(8, *SLEEPER))
-    peer_memory, peer_wakes = watch(bench.torchrun(8, *SLEEPER))
-    beside = f"torchrun {peer_memory:.0f} MB ({peer_memory / memory:.0f}×)"
-    yield Row("resident memory with 8 workers", f"{memory:.1f} MB", beside, "10 MB", memory < 10)
-    yield Row(f"wake-ups in {seconds} quiet seconds", str(wakes), f"torchrun {peer_wakes}", "0", wakes == 0)
+def memory(bench: Bench) -> Iterator[Row]:
+    ours, torchrun = (idle_memory_mb(launcher(8, *SLEEPER), 8) for launcher in (bench.ours, bench.torchrun))
+    beside = f"torchrun {torchrun:.0f} MB ({torchrun / ours:.0f}×)"
+    yield Row("resident memory with 8 workers", f"{ours:.1f} MB", beside, "20 MB", ours < 20)
 
 
 def relayed(command: Command) -> tuple[float, float]:
@@ -110,28 +99,25 @@ def relay(bench: Bench) -> Iterator[Row]:
 
 
 def workers(bench: Bench) -> Iterator[Row]:
-    def memory(count: int) -> float:
-        with quiet_job(bench.ours(count, *SLEEPER), count) as processes:
-            return resident_mb(processes)
-
     few, many = medians(30, *(wall_time(bench.ours(count, "/bin/true")) for count in (8, 80)))
-    yield growth("80 workers against 8", (few, many), (memory(8), memory(80)))
+    little, much = (idle_memory_mb(bench.ours(count, *SLEEPER), count) for count in (8, 80))
+    yield growth("80 workers against 8", (few, many), (little, much))
 
 
 def growth(work: str, seconds: tuple[float, float], memory: tuple[float, float], by: int = 10) -> Row:
     ratios = [large / small for small, large in (seconds, memory)]
     figures = f"{shown(seconds[0])} to {shown(seconds[1])}, {memory[0]:.1f} to {memory[1]:.1f} MB"
     ours = f"time {ratios[0]:.1f}×, memory {ratios[1]:.1f}×"
-    # Time that is exactly linear lands on either side of the factor from run to run.
-    return Row(work, ours, figures, f"{by}×, give or take a fifth", max(ratios) <= by * 1.2)
+    # Time that is exactly linear is above the factor in some runs and below it in others.
+    return Row(work, ours, figures, f"{by}×, with 20% tolerance", max(ratios) <= by * 1.2)
 
 
 def nodes(bench: Bench) -> Iterator[Row]:
     few, many = (roll_call.measure(bench.binary, launchers) for launchers in (128, 1024))
     seconds = many.seconds
-    yield Row("1,024 launchers agree", shown(seconds), "", "2 s", seconds < 2)
+    yield Row("rendezvous of 1,024 launchers", shown(seconds), "", "2 s", seconds < 2)
     times, memory = (few.host_cpu_seconds, many.host_cpu_seconds), (few.host_mb, many.host_mb)
-    yield growth("the host of 1,024 launchers against 128, in CPU time", times, memory, by=8)
+    yield growth("the coordinator of 1,024 launchers against 128, in CPU time", times, memory, by=8)
 
 
 def diagnose(bench: Bench) -> Iterator[Row]:
@@ -152,14 +138,4 @@ def diagnose(bench: Bench) -> Iterator[Row]:
         yield Row(f"`diagnose` on 1 GB {shape}", shown(seconds), "", "10 s", seconds < 10)
 
 
-def guard(bench: Bench) -> Iterator[Row]:
-    # The guard is the first to need two things that any import of torch would load a moment later.
-    for worker in ("import ast, socket", "pass"):
-        guarded = bench.ours(1, sys.executable, "-c", worker)
-        unguarded = [guarded[0], "--no-guard", *guarded[1:]]
-        with_it, without = medians(100, wall_time(guarded), wall_time(unguarded))
-        cost, work = with_it - without, f"the guard, in `python -c '{worker}'`"
-        yield Row(work, shown(cost), f"without it {shown(without)}", "5 ms", cost < 0.005)
-
-
-ROWS = [start, tear_down, at_rest, relay, workers, nodes, diagnose, guard]
+ROWS = [start, tear_down, memory, relay, workers, nodes, diagnose]

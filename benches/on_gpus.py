@@ -30,7 +30,7 @@ dist.destroy_process_group()
 
 
 def settled(seconds: float) -> float:
-    """Lets the driver finish with a process that has exited, which would speed up or hold up the next."""
+    """Waits for the driver to clean up after a process. That would change the time of the next run."""
     time.sleep(0.4)
     return seconds
 
@@ -41,8 +41,8 @@ def gpu_start(bench: Bench) -> Iterator[Row]:
 
     launch = wall_time([str(bench.binary), "--nproc-per-node", "1", "--", "/bin/true"])
     ours, driver = medians(11, lambda: settled(launch()), cu_init)
-    peers = [wall_time(peer(1, "/bin/true")) for peer in (bench.torchrun, bench.accelerate)]
-    torchrun, accelerate = medians(2, *peers)
+    others = [wall_time(launcher(1, "/bin/true")) for launcher in (bench.torchrun, bench.accelerate)]
+    torchrun, accelerate = medians(2, *others)
     beside = (
         f"torchrun {shown(torchrun)} ({torchrun / ours:.0f}×), "
         f"accelerate {shown(accelerate)} ({accelerate / ours:.0f}×)"

@@ -1,8 +1,8 @@
-"""Measures gpulaunch beside torchrun and accelerate launch, and prints a table.
+"""Compares gpulaunch with torchrun and accelerate launch, and prints a table.
 
     cargo build --release && .venv/bin/python benches/run.py [GROUP ...]
 
-The groups that need a GPU are left out where there is none. The exit code is 1 if a target is missed.
+The groups that need a GPU are left out if there is none. The exit code is 1 if a target is missed.
 """
 
 from __future__ import annotations
@@ -31,14 +31,14 @@ def main() -> int:
         parser.error(f"no such group: {', '.join(unknown)}")
 
     with tempfile.TemporaryDirectory() as scratch:
-        # The peers get a warm bytecode cache even where their packages are read-only, and no config.
+        # torchrun and accelerate get no config, and a warm bytecode cache even if they are read-only.
         os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
         os.environ.update(PYTHONPYCACHEPREFIX=f"{scratch}/bytecode", HF_HOME=scratch, TMPDIR=scratch)
         bench = Bench(options.binary.resolve(), Path(scratch))
         has_gpu = subprocess.run([bench.binary, "check"], capture_output=True).returncode == 0
         possible = [name for name, group in groups.items() if has_gpu or group not in on_gpus.ROWS]
 
-        print("| work | gpulaunch | beside it | target | |\n|---|---|---|---|---|")
+        print("| work | gpulaunch | compared with | target | |\n|---|---|---|---|---|")
         all_met = True
         for name in options.groups or possible:
             for row in groups[name](bench):
