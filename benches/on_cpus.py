@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Callable, Iterator
 
 import psutil
-import roll_call
+import rendezvous
 from measure import Bench, Command, Row, medians, quiet_job, shown, wall_time
 
 SLEEPER = ("sh", "-c", "echo $$; exec sleep 600")
@@ -113,10 +113,13 @@ def growth(work: str, seconds: tuple[float, float], memory: tuple[float, float],
 
 
 def nodes(bench: Bench) -> Iterator[Row]:
-    few, many = (roll_call.measure(bench.binary, launchers) for launchers in (128, 1024))
+    few, many = (rendezvous.measure(bench.binary, launchers) for launchers in (128, 1024))
     seconds = many.seconds
     yield Row("rendezvous of 1,024 launchers", shown(seconds), "", "2 s", seconds < 2)
-    times, memory = (few.host_cpu_seconds, many.host_cpu_seconds), (few.host_mb, many.host_mb)
+    times, memory = (
+        (few.coordinator_cpu_seconds, many.coordinator_cpu_seconds),
+        (few.coordinator_mb, many.coordinator_mb),
+    )
     yield growth("the coordinator of 1,024 launchers against 128, in CPU time", times, memory, by=8)
 
 

@@ -178,7 +178,7 @@ def test_a_missing_binary_is_explained(box):
         pytest.skip("gpulaunch is installed beside this Python")
     script = "import gpulaunch; gpulaunch.notebook_launcher(print)"
     result = box.run("-c", script, program=sys.executable, env={**PATHS, "PATH": box.path})
-    assert "FileNotFoundError: the gpulaunch program is neither beside" in result.stderr
+    assert "FileNotFoundError: the gpulaunch program is neither in the directory of" in result.stderr
 
 
 def test_what_cannot_be_sent_is_named(notebook):
