@@ -24,7 +24,7 @@ use crate::request::{NodeRange, Request};
 pub fn play(script: &[u8]) {
     let mut request = Request::default();
     request.shape.nodes = Some(Source::Default.gave(NodeRange { min: 2, max: 2 }));
-    let Role::MultiNode(plan) = placer::decide(&request, None, "host").role else {
+    let Role::MultiNode(plan) = placer::detect(&request.environment).assign(&request, "host").role else {
         unreachable!("two nodes need a rendezvous")
     };
     let mut now =

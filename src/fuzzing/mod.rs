@@ -3,9 +3,9 @@
 use std::path::Path;
 
 use crate::accelerate::{self, Config, Given};
-use crate::facts::slurm::lists;
 use crate::model::environment::Environment;
 use crate::model::mask;
+use crate::placer::lists;
 use crate::text::join;
 use crate::{cluster, diagnose, report};
 
