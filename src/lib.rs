@@ -38,7 +38,7 @@ const LOG_VARIABLE: &str = "GPULAUNCH_LOG";
 /// Runs gpulaunch with this process's arguments and environment, and returns its exit code.
 ///
 /// It takes over the process's signals and children, and starts its helpers by running the current
-/// executable again, so it must be all that `main` does.
+/// executable again, so `main` must do nothing else.
 pub fn main() -> u8 {
     let arguments: Vec<OsString> = std::env::args_os().collect();
     match arguments.get(1).and_then(|first| first.to_str()) {

@@ -1,4 +1,5 @@
-//! Request, facts and plan in, findings out: one topic a file, with its manual text beside it.
+//! The pre-flight checks, which turn the request, the facts and the plan into findings. Each file holds one
+//! topic and its manual entries.
 
 mod blocking;
 pub mod gpu;
@@ -13,7 +14,7 @@ use crate::model::finding::Finding;
 use crate::plan::Plan;
 use crate::request::Request;
 
-/// Everything that a check may look at.
+/// Everything that a check may read.
 #[derive(Clone, Copy)]
 pub struct Case<'a> {
     pub request: &'a Request,
@@ -27,8 +28,9 @@ impl Case<'_> {
         self.facts.mask.is_none() || self.facts.gpus.unmasked.is_some()
     }
 
-    /// Whether so many missing GPUs have a better finding than one that blames the job's settings:
-    /// the node has lost them, or they are MIG instances, which a process sees one at a time.
+    /// Whether another finding explains this number of missing GPUs, so that the job's settings are not the
+    /// cause. Either the node has lost the GPUs, or they are MIG instances, of which a process sees only
+    /// one.
     fn explains_a_lack_of(self, missing: usize) -> bool {
         let gpus = &self.facts.gpus;
         let lost = if self.mask_admits_more() { gpus.lost() } else { 0 };

@@ -1,4 +1,4 @@
-//! The node against what SLURM says that it granted. The job's shape is judged in `plan::role`.
+//! Compares the node with the resources that SLURM granted. `placer::slurm` checks the job's shape.
 
 use super::{Case, Check};
 use crate::model::finding::{Finding, codes};
@@ -6,18 +6,20 @@ use crate::model::source::Source;
 use crate::text::count;
 
 codes! {
-    /// The driver shows fewer GPUs than SLURM granted on this node. One has probably fallen off the bus,
-    /// or a container was started without it. `--fit` does not apply, as the job would run on a broken
-    /// node. Compare `nvidia-smi -L` with `scontrol show node`, and tell the cluster's administrators.
+    /// The driver shows fewer GPUs than SLURM granted on this node. Probably a GPU has lost its PCIe
+    /// connection ("fallen off the bus"), or a container was started without it. `--fit` does not apply,
+    /// because the job would run on a broken node. Compare `nvidia-smi -L` with `scontrol show node`, and
+    /// tell the cluster's administrators.
     GPUS_MISSING = "slurm-gpus-missing", Gpus, Node;
 
-    /// Fewer workers were asked for than SLURM granted GPUs on this node. That is right where the rest
-    /// serve something else, such as an inference server. Otherwise `--fit` starts one on each.
+    /// Fewer workers were requested than SLURM granted GPUs on this node. That is correct if the other GPUs
+    /// are used for something else, such as an inference server. Otherwise add `--fit` to start one worker
+    /// on each GPU.
     GPUS_UNUSED = "slurm-gpus-unused", Shape, Job;
 
-    /// SLURM gave the job fewer CPUs than GPUs on this node: unless asked for more, it gives one to each
-    /// task. The workers and their data loaders then take turns on it. Ask for more with
-    /// `--cpus-per-task` or `--cpus-per-gpu`; `srun` of SLURM 22.05 and 23.02 needs the option repeated.
+    /// SLURM gave the job fewer CPUs than GPUs on this node. By default it gives one CPU to each task,
+    /// which the workers and their data loaders must then share. Ask for more with `--cpus-per-task` or
+    /// `--cpus-per-gpu`. In SLURM 22.05 and 23.02, repeat the option for `srun`.
     FEW_CPUS = "slurm-few-cpus", Host, Job;
 }
 
@@ -28,7 +30,7 @@ fn gpus_missing(case: Case<'_>) -> Vec<Finding> {
         let message =
             format!("SLURM granted {} on this node, but the driver shows {seen}", count(granted, "GPU"));
         GPUS_MISSING
-            .error(message, "use another node; `nvidia-smi -L` on this one shows what is left")
+            .error(message, "use another node; `nvidia-smi -L` on this node shows the remaining GPUs")
             .about(&Source::Driver)
     });
     finding.into_iter().collect()
@@ -50,7 +52,7 @@ fn gpus_unused(Case { plan, .. }: Case<'_>) -> Vec<Finding> {
 fn few_cpus(Case { facts, plan, .. }: Case<'_>) -> Vec<Finding> {
     let workers = plan.workers.value.saturating_mul(plan.part.gpu_share.of);
     let cpus = facts.slurm.as_ref().and_then(|slurm| slurm.cpus_on_node);
-    // Where the site enforces the allocation, the check of our affinity mask has said it already.
+    // If the cluster enforces the allocation, the check of the CPU affinity has already reported this.
     let is_enforced = facts.host.cpus.len() < facts.host.online_cpus.min(plan.workers.value as usize);
     let finding = cpus.filter(|cpus| plan.on_gpus && *cpus < workers && !is_enforced).map(|cpus| {
         let message = format!("SLURM allocated {} for the {workers} GPUs of a node", count(cpus, "CPU"));

@@ -9,7 +9,7 @@ use crate::model::source::{Source, Sourced};
 /// The secret that the launchers of one job share.
 pub const TOKEN_VARIABLE: &str = "GPULAUNCH_TOKEN";
 
-/// Users' tokens live here, so it cannot be serialised and its `Debug` shows nothing.
+/// It can contain users' secrets, so it cannot be serialised and its `Debug` shows nothing.
 #[derive(Clone, Default)]
 pub struct Environment(BTreeMap<OsString, OsString>);
 
@@ -27,7 +27,7 @@ impl Environment {
         self.get_os(name).map(|value| value.to_string_lossy().into_owned())
     }
 
-    /// As [`Self::get`], where an empty value counts as unset.
+    /// Like [`Self::get`], but an empty value counts as unset.
     pub fn non_empty(&self, name: &str) -> Option<String> {
         self.get(name).filter(|value| !value.is_empty())
     }
@@ -40,7 +40,7 @@ impl Environment {
         self.get_os(name).is_some()
     }
 
-    /// The scheduler that started us, which owns the GPU mask and the deadline after a SIGTERM.
+    /// The scheduler that started us, which controls the GPU mask and the deadline after a SIGTERM.
     pub fn scheduler(&self) -> Option<&'static str> {
         const SCHEDULERS: [(&str, &str); 4] = [
             ("SLURM_JOB_ID", "SLURM"),
@@ -68,5 +68,5 @@ impl fmt::Debug for Environment {
     }
 }
 
-/// The variables that we set or change for a worker, on top of what it inherits.
+/// The variables that we set or change for a worker, in addition to the variables that it inherits.
 pub type Variables = BTreeMap<String, Sourced<OsString>>;

@@ -1,4 +1,4 @@
-//! What pre-flight has to say, and the catalogue of its stable codes.
+//! Findings, and the list of their stable codes.
 
 use std::collections::BTreeSet;
 
@@ -16,8 +16,8 @@ pub enum Severity {
     Error,
 }
 
-/// Who has to change, which decides the exit code. Of several, the greatest wins: moving to
-/// another node is no use while the job is wrong too.
+/// What must be fixed, which decides the exit code. If there are several faults, the greatest is used,
+/// because another node does not help while the job is also wrong.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Fault {
@@ -40,7 +40,7 @@ impl Fault {
     }
 }
 
-/// The line of `gpulaunch check` that a finding counts towards.
+/// The line of `gpulaunch check` that a finding belongs to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Topic {
@@ -79,7 +79,7 @@ pub struct Code {
     pub name: &'static str,
     pub topic: Topic,
     pub fault: Fault,
-    /// Markdown, one doc-comment line an element.
+    /// Markdown. Each element is one line of the doc comment.
     pub manual: &'static [&'static str],
 }
 
@@ -145,13 +145,13 @@ pub struct Finding {
     pub severity: Severity,
     /// What was seen and where it came from.
     pub message: String,
-    /// What to type. Empty where there is nothing to do.
+    /// How to fix it. Empty if there is nothing to do.
     pub hint: String,
     pub topic: Topic,
     pub fault: Fault,
-    /// The place to change, for programs. The message names it for people.
+    /// The setting to change, for programs to read. The message names the same setting for people.
     pub source: Option<Source>,
-    /// The host that raised it, in a job of several nodes.
+    /// The host that reported it, in a multi-node job.
     pub node: Option<String>,
 }
 
@@ -185,7 +185,8 @@ impl FindingPolicy {
     }
 }
 
-/// The one of `known` that was typed, in either case and with `-` or `_`. The error says what to try.
+/// Finds `typed` in `known`, ignoring case and the difference between `-` and `_`. The error suggests a
+/// fix.
 pub fn code_among<'a>(typed: &str, known: &[&'a str]) -> Result<&'a str, String> {
     let name = typed.to_lowercase().replace('_', "-");
     known.iter().copied().find(|code| *code == name).ok_or_else(|| {
@@ -197,7 +198,7 @@ pub fn code_among<'a>(typed: &str, known: &[&'a str]) -> Result<&'a str, String>
     })
 }
 
-/// The exit code with which these findings refuse a job, if they do.
+/// The exit code, if these findings contain an error that refuses the job.
 pub fn refusal(findings: &[Finding]) -> Option<u8> {
     let errors = findings.iter().filter(|finding| finding.severity == Severity::Error);
     errors.map(|finding| finding.fault).max().map(Fault::exit_code)

@@ -1,4 +1,4 @@
-//! How one attempt at a job ended: what the supervisor saw, before anyone is blamed.
+//! How one attempt at a job ended, as the supervisor observed it. The diagnosis is made from this later.
 
 use std::fmt;
 use std::time::SystemTime;
@@ -21,9 +21,9 @@ pub enum Ending {
     /// Every rank exited with 0 by itself.
     Finished,
     RankFailed,
-    /// The launcher was told to stop by this signal.
+    /// This signal stopped the launcher.
     Signalled(i32),
-    /// `--on-hang kill` ended a silent job.
+    /// `--on-hang kill` ended a job that appeared to hang.
     Hung,
     /// Something on another node ended the job.
     Elsewhere,
@@ -39,11 +39,11 @@ pub struct RankEnd {
     pub pid: i32,
     pub status: Status,
     pub ended: SystemTime,
-    /// When we first told it to stop, if we did.
+    /// When the launcher first sent it a signal to stop, if it did.
     pub stopped: Option<SystemTime>,
     /// The last lines of its stderr, oldest first.
     pub tail: Vec<TailLine>,
-    /// When it last wrote to stdout: a rank that did so after a traceback outlived the exception.
+    /// When it last wrote to stdout. If that is after a traceback, the exception did not end the rank.
     #[serde(default)]
     pub last_stdout: Option<SystemTime>,
     /// The text of its `TORCHELASTIC_ERROR_FILE`, if it wrote one.
@@ -76,7 +76,7 @@ impl Status {
     }
 }
 
-/// Reads well after "rank 3".
+/// The text is written to follow a subject such as "rank 3".
 impl fmt::Display for Status {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match *self {

@@ -7,22 +7,24 @@ use crate::model::finding::Finding;
 use crate::model::source::Sourced;
 use crate::request::{Request, Workers};
 
-/// What this launcher does, decided before any GPU is looked at.
+/// What this launcher does. It is decided before any GPU is examined.
 #[derive(Clone, Debug)]
 pub struct Assignment {
     pub role: Role,
-    /// The most nodes that the job can have.
+    /// The maximum number of nodes in the job.
     pub nodes: u32,
-    /// To be planned in place of the request's count. `PerNode` is what this launcher starts, `Total`
-    /// has yet to be divided by `nodes`, and one worker a GPU means a GPU of this launcher's [`GpuShare`].
+    /// The number of workers to plan, which replaces the number in the request. `PerNode` is the number
+    /// that this launcher starts, and `Total` must still be divided by `nodes`. `PerGpu` counts only the
+    /// GPUs of this launcher's [`GpuShare`].
     pub workers: Option<Sourced<Workers>>,
     pub gpu_share: GpuShare,
-    /// The GPUs that SLURM gave this launcher, where it says.
+    /// The GPUs that SLURM granted to this launcher, if SLURM reports them.
     pub grant: Option<Grant>,
     pub findings: Vec<Finding>,
 }
 
-/// Our place among the launchers of this job that see the same GPUs, as the tasks of `srun` may.
+/// This launcher's position among the launchers of the job that see the same GPUs. The tasks of `srun` can
+/// see the same GPUs.
 ///
 /// A launcher's share is `visible / of` GPUs. With `n` workers, their `LOCAL_RANK`s (and GPUs) are
 /// `index * n..(index + 1) * n`, and `LOCAL_WORLD_SIZE` is `of * n`.
@@ -39,16 +41,16 @@ impl GpuShare {
 /// The GPUs that the scheduler gave this launcher.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Grant {
-    /// For all the step's tasks on this node.
+    /// The number of GPUs for all of the step's tasks on this node.
     pub on_node: u32,
     /// How many of them this launcher should see.
     pub visible: u32,
-    /// It sees only some of them, and not by the choice of `gpu_ids`.
+    /// This launcher sees only some of them, and `gpu_ids` is not the reason.
     pub is_bound: bool,
-    /// The indices of all `on_node`, where SLURM gives them.
+    /// The indices of all `on_node` GPUs, if SLURM reports them.
     pub(super) indices: Option<Vec<usize>>,
-    /// The mask in force names only granted GPUs, so it is not to blame if one is not there.
-    pub(super) mask_is_sound: bool,
+    /// The current mask names only granted GPUs, so the mask is not the cause if a GPU is missing.
+    pub(super) mask_is_valid: bool,
 }
 
 impl Assignment {
@@ -61,10 +63,11 @@ impl Assignment {
         Self::new(Role::SingleNode, 1, request)
     }
 
-    /// How many GPUs the driver shows and how many it should, where the node is to blame for the gap.
+    /// The number of GPUs that the driver shows and the number that it should show, if GPUs are missing
+    /// because of a fault of the node.
     pub fn shortfall(&self, gpus: &Gpus) -> Option<(u32, u32)> {
         let grant = self.grant.as_ref().filter(|_| !matches!(gpus.visible, Driver::Assumed { .. }))?;
-        let seen = if grant.mask_is_sound { &gpus.visible } else { gpus.unmasked.as_ref()? };
+        let seen = if grant.mask_is_valid { &gpus.visible } else { gpus.unmasked.as_ref()? };
         Some((seen.count()?, grant.visible)).filter(|(seen, granted)| seen < granted)
     }
 
@@ -78,43 +81,44 @@ impl Assignment {
 pub enum Role {
     /// The whole job runs under this launcher.
     SingleNode,
-    /// One of several launchers, which meet before any starts a worker.
+    /// One of several launchers. They complete a rendezvous before any of them starts a worker.
     MultiNode(Box<RendezvousPlan>),
-    /// Starts no worker itself, but one launcher a node through `srun`.
+    /// Starts no worker. It starts one launcher on each node through `srun`.
     Dispatcher(Dispatch),
-    /// A task of `srun` that the job, as asked for, leaves out. It has nothing to do.
+    /// A task of `srun` that the requested job does not need. It has nothing to do.
     Idle,
 }
 
 impl Role {
-    /// False for all but the first of the launchers whose output goes to one place.
+    /// If the output of all launchers goes to one place, this is true only for the coordinator.
     pub fn is_first_to_print(&self) -> bool {
         !matches!(self, Self::MultiNode(plan) if plan.placer.merges_output && plan.is_coordinator != Some(true))
     }
 }
 
-/// Where launchers meet, and whom they wait for.
+/// The address of the rendezvous, and the launchers that are expected there.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RendezvousPlan {
     pub host: Sourced<String>,
     pub port: Sourced<u16>,
-    /// Where to meet when `port` is taken, in order. Only a port that we chose has any.
+    /// The ports to try, in order, if `port` is in use. Empty if the user chose `port`.
     pub spare_ports: Vec<u16>,
-    /// Static flags name the port of torch's store, so the roll call hands it over to rank 0.
+    /// Static flags name the port of torch's store, so the coordinator releases the port for rank 0 after
+    /// the rendezvous.
     pub store_takes_port: bool,
-    /// Tells this job's launchers from another's.
+    /// Distinguishes this job's launchers from the launchers of other jobs.
     pub job_key: String,
     /// `TORCHELASTIC_RUN_ID`
     pub run_id: String,
-    /// How many launchers: one a node, or one a task under `srun`.
+    /// The number of launchers: one per node, or one per task under `srun`.
     pub min_launchers: u32,
     pub max_launchers: u32,
-    /// This launcher's place among them, where flags or SLURM give one.
+    /// This launcher's rank among the launchers, if flags or SLURM give one.
     pub rank: Option<Sourced<u32>>,
     pub placer: PlacerProperties,
-    /// Who is expected, by place, where the scheduler says. Else empty.
+    /// The host of each launcher, by rank. Empty if the scheduler does not report the hosts.
     pub expected_hosts: Vec<String>,
-    /// Whether this launcher hosts the meeting, where that is not left to the address.
+    /// Whether this launcher is the coordinator. If this is `None`, the address decides.
     pub is_coordinator: Option<bool>,
     /// `--local-addr`
     pub advertised_addr: Option<String>,
@@ -137,7 +141,7 @@ pub struct PlacerProperties {
 }
 
 impl PlacerProperties {
-    /// A person, a script or Kubernetes starts each launcher, and its flags give its place.
+    /// A person, a script or Kubernetes starts each launcher, and its flags give its rank.
     pub const FLAGS: Self = Self {
         merges_output: false,
         starts_all_launchers: false,

@@ -1,4 +1,4 @@
-//! A launch and its part, each in a few words, so that tests are tables.
+//! A short text notation for a launch and its assignment, so that tests can be written as tables.
 
 use super::assignment::{Assignment, GpuShare, RendezvousPlan, Role};
 use super::flags::Flags;
@@ -13,8 +13,8 @@ pub struct SampleLaunch {
 }
 
 impl SampleLaunch {
-    /// Words in capitals are variables, on top of `shape`. The others are options, or with `config.`
-    /// or `default.` in front, entries of a named or the default config.
+    /// Words in capitals are variables, which are added to `shape`. The other words are options. With the
+    /// prefix `config.` they are entries of a named config, and with `default.` of the default config.
     pub fn new(shape: &str, words: &str) -> Self {
         let mut request = Request { environment: samples::environment(shape, words), ..Request::default() };
         request.shape.mask = request.environment.sourced(crate::model::mask::VARIABLE);
@@ -38,7 +38,7 @@ impl SampleLaunch {
     }
 
     pub fn rendezvous(&self) -> RendezvousPlan {
-        let Role::MultiNode(plan) = self.assign().role else { panic!("no meeting") };
+        let Role::MultiNode(plan) = self.assign().role else { panic!("not a multi-node job") };
         *plan
     }
 }

@@ -1,4 +1,5 @@
-//! The part that the peers' options describe, where no scheduler places the launchers.
+//! The assignment that the options of torchrun and accelerate describe, if no scheduler places the
+//! launchers.
 
 use std::net::IpAddr;
 use std::time::Duration;
@@ -11,24 +12,24 @@ use crate::request::{Backend, NodeRange, Request};
 use crate::text::count;
 
 codes! {
-    /// The job has several nodes, but another option keeps this launcher from meeting them:
-    /// `--standalone` means this node alone, and with port 0 each node would pick a port of its own.
-    /// Give every node the same `--rdzv-endpoint HOST:PORT`, or ask for one node.
-    CANNOT_MEET = "nodes-cannot-meet", Cluster, Job;
+    /// The job has several nodes, but another option prevents their rendezvous. `--standalone` means a
+    /// single node, and with port 0 each node would choose a different port. Give every node the same
+    /// `--rdzv-endpoint HOST:PORT`, or ask for one node.
+    NO_RENDEZVOUS = "nodes-cannot-meet", Cluster, Job;
 
-    /// The node rank is not below the number of nodes. Ranks count from 0, and without `--nnodes`
-    /// (accelerate: `num_machines`) the job has one node. With one node and no port this is a warning,
-    /// and the node runs by itself as under torchrun.
+    /// The node rank is not less than the number of nodes. Ranks count from 0, and without `--nnodes`
+    /// (accelerate: `num_machines`) the job has one node. With one node and no port this is only a warning,
+    /// and the job runs on a single node, as it does under torchrun.
     RANK_OUT_OF_RANGE = "node-rank-out-of-range", Cluster, Job;
 
-    /// The job has several nodes and no address at which they meet, so the launcher waits on loopback,
-    /// where only launchers on this machine find it. Give every node the first one's address with
-    /// `--master-addr`, `--rdzv-endpoint` or `main_process_ip`.
+    /// The job has several nodes and no rendezvous address. The launcher therefore waits on the loopback
+    /// address, which only launchers on this machine can reach. Give every node the address of the first
+    /// node with `--master-addr`, `--rdzv-endpoint` or `main_process_ip`.
     NO_ADDRESS = "no-master-address", Cluster, Job;
 
-    /// With `--nnodes MIN:MAX` the job starts as soon as MAX nodes are there, or with at least MIN once
-    /// the last call (`--rdzv-conf last_call_timeout=SECONDS`, 30 by default) has passed. Unlike under
-    /// torchrun, a node that comes later is not added.
+    /// With `--nnodes MIN:MAX` the job starts as soon as MAX nodes have joined. It starts with at least MIN
+    /// nodes after the last-call timeout (`--rdzv-conf last_call_timeout=SECONDS`, 30 by default). A node
+    /// that arrives later is not added, although torchrun would add it.
     FIXED_SIZE = "node-range-is-fixed", Cluster, Job;
 }
 
@@ -40,7 +41,7 @@ const C10D_JOIN_TIMEOUT: Duration = Duration::from_secs(600);
 const LAST_CALL_TIMEOUT: Duration = Duration::from_secs(30);
 const RUN_ID: &str = "none";
 
-/// The placer if there is no other: each launcher is started separately, with flags that give its place.
+/// The default placer: each launcher is started separately, with flags that give its rank.
 pub struct Flags;
 
 impl Placer for Flags {
@@ -57,16 +58,16 @@ pub fn assign(request: &Request) -> Assignment {
     let nodes = shape.nodes.clone().unwrap_or(Source::Default.gave(NodeRange { min: 1, max: 1 }));
     let NodeRange { min, max } = nodes.value;
     let free_port = rendezvous.port.as_ref().filter(|port| port.value == 0);
-    let apart = match (&rendezvous.standalone, free_port) {
-        (Some(source), _) => Some((source, "means this node alone")),
-        (None, Some(port)) => Some((&port.source, "lets each node pick a port of its own")),
+    let single_node_option = match (&rendezvous.standalone, free_port) {
+        (Some(source), _) => Some((source, "means a single node")),
+        (None, Some(port)) => Some((&port.source, "makes each node choose a different port")),
         (None, None) => None,
     };
-    if let Some((source, effect)) = apart {
+    if let Some((source, effect)) = single_node_option {
         let message = format!("{} asks for {min} nodes, but {source} {effect}", nodes.source);
-        let hint = "give every node the same `--rdzv-endpoint HOST:PORT` in its place";
+        let hint = "give every node the same `--rdzv-endpoint HOST:PORT` instead";
         return Assignment::single_node(request)
-            .with((min > 1).then(|| CANNOT_MEET.error(message, hint).about(source)));
+            .with((min > 1).then(|| NO_RENDEZVOUS.error(message, hint).about(source)));
     }
     if let Some(finding) = rank_out_of_range(request, &nodes) {
         return Assignment::single_node(request).with(finding);
@@ -75,25 +76,25 @@ pub fn assign(request: &Request) -> Assignment {
         return Assignment::single_node(request);
     }
     let no_address = rendezvous.host.is_none().then(|| {
-        // A config is linted without the address that its launch will add.
+        // A config is linted without the address, which is added on the command line at the launch.
         let is_lint = request.preflight.assume_gpus.is_some();
         let flag = if request.accelerate.is_some() { "--main_process_ip" } else { "--master-addr" };
         NO_ADDRESS.at(
             if is_lint { Severity::Note } else { Severity::Warning },
-            format!("{} asks for {max} nodes, but nothing says where they meet", nodes.source),
+            format!("{} asks for {max} nodes, but no rendezvous address is given", nodes.source),
             format!("add `{flag} HOST`, with the first node's address, on every node"),
         )
     });
     let fixed_size = (min < max).then(|| {
         let message =
-            format!("the job starts with the {min} to {max} nodes that come in time and does not grow");
+            format!("the job starts with the {min} to {max} nodes that join in time, and adds no node later");
         FIXED_SIZE.note(message, "").about(&nodes.source)
     });
     let plan = rendezvous_plan(request, nodes.value);
     Assignment::new(Role::MultiNode(Box::new(plan)), max, request).with(no_address).with(fixed_size)
 }
 
-/// The meeting as the options alone describe it.
+/// The rendezvous, using only the options.
 pub fn rendezvous_plan(request: &Request, nodes: NodeRange) -> RendezvousPlan {
     let rendezvous = &request.rendezvous;
     let is_static = rendezvous.backend == Backend::Static;
@@ -121,7 +122,7 @@ pub fn rendezvous_plan(request: &Request, nodes: NodeRange) -> RendezvousPlan {
     }
 }
 
-/// Whether every machine takes this name or address to mean itself.
+/// Whether this name or address refers to the local machine on every machine.
 pub fn is_loopback(host: &str) -> bool {
     let is_local = |address: IpAddr| address.is_loopback() || address.is_unspecified();
     host.eq_ignore_ascii_case("localhost") || host.parse().is_ok_and(is_local)
@@ -129,23 +130,23 @@ pub fn is_loopback(host: &str) -> bool {
 
 fn rank_out_of_range(request: &Request, nodes: &Sourced<NodeRange>) -> Option<Finding> {
     let rank = request.shape.node_rank.as_ref()?;
-    let most = nodes.value.max;
-    // A machine's own config may well be run on that machine alone.
+    let max_nodes = nodes.value.max;
+    // A config that was written for one machine of a cluster can also be used for a single-node job there.
     let is_unused = request.rendezvous.backend == Backend::C10d
-        || (most == 1 && matches!(rank.source, Source::File { .. }));
-    if rank.value < most || is_unused {
+        || (max_nodes == 1 && matches!(rank.source, Source::File { .. }));
+    if rank.value < max_nodes || is_unused {
         return None;
     }
     let message = format!(
         "{} makes this node number {}, but the job has {} (from {})",
         rank.source,
         rank.value,
-        count(most, "node"),
+        count(max_nodes, "node"),
         nodes.source
     );
     let hint = "number the nodes from 0, and give each the same `--nnodes`";
     // Given one node and no port, torchrun ignores the rank.
-    let is_ignored = most == 1 && request.rendezvous.port.is_none();
+    let is_ignored = max_nodes == 1 && request.rendezvous.port.is_none();
     let severity = if is_ignored { Severity::Warning } else { Severity::Error };
     Some(RANK_OUT_OF_RANGE.at(severity, message, hint).about(&rank.source))
 }
@@ -156,7 +157,7 @@ mod tests {
     use crate::placer::cases::{SampleLaunch, assert_assignments};
 
     #[test]
-    fn one_node_meets_nobody() {
+    fn a_single_node_needs_no_rendezvous() {
         assert_assignments(
             "",
             &[
@@ -174,7 +175,7 @@ mod tests {
     }
 
     #[test]
-    fn several_nodes_meet_where_the_options_say() {
+    fn the_options_give_the_rendezvous_address() {
         assert_assignments(
             "",
             &[
@@ -192,7 +193,7 @@ mod tests {
     }
 
     #[test]
-    fn what_is_missing_or_contradictory_is_said() {
+    fn missing_or_contradictory_options_are_reported() {
         assert_assignments(
             "",
             &[

@@ -1,4 +1,4 @@
-//! What a placer tells this launcher, and what the launcher can ask of a scheduler.
+//! The interfaces of a placer and of a scheduler.
 
 use super::assignment::{Assignment, Dispatch, Grant};
 use crate::facts::gpu::{Driver, Gpus};
@@ -22,7 +22,8 @@ pub trait Placer {
 pub trait Scheduler {
     fn allocation(&self) -> Slurm;
 
-    /// A mask that leads to exactly the granted GPUs, if `mask` does not. `gpus` were seen under `mask`.
+    /// A mask that selects exactly the granted GPUs, if `mask` does not. `gpus` were probed with `mask`
+    /// set.
     fn correct_mask(
         &self,
         grant: &Grant,
@@ -39,7 +40,7 @@ pub trait Scheduler {
         warn: &mut dyn FnMut(Finding),
     ) -> Result<u8, Finding>;
 
-    /// How to avoid these nodes, and the requeue to ask for after all output has been printed.
+    /// How to avoid these nodes, and the requeue to request after all output has been printed.
     fn advise_on_bad_nodes(&self, request: &Request, nodes: &[String]) -> (Finding, Option<Requeue>);
 
     /// The scheduler ends the job, and this process with it, right after this call.

@@ -1,4 +1,4 @@
-//! Who placed this launcher: its flags, or SLURM. Another placer implements [`Placer`], states its
+//! Assigns this launcher's role, from its flags or from SLURM. A new placer implements [`Placer`], states its
 //! [`PlacerProperties`](assignment::PlacerProperties), and is added to [`detect`].
 
 mod assignment;

@@ -1,15 +1,15 @@
-//! Which CPUs each worker is held to. The modes mean what they do for torchrun, except that CPUs
-//! are shared out among the GPUs that get a worker, so that none is kept for an idle GPU.
+//! The CPU affinity of each worker. The modes have the same meaning as in torchrun, with one exception:
+//! CPUs are divided only among the GPUs that get a worker, so no CPU is reserved for an idle GPU.
 
 use crate::facts::gpu::Device;
 use crate::facts::host::Host;
 use crate::facts::host::topology::Topology;
 use crate::request::Binding;
 
-/// Why a worker keeps all of our CPUs.
+/// Why a worker is not bound, and can use all of the launcher's CPUs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Unbound {
-    /// sysfs does not say which NUMA node its GPU is on.
+    /// sysfs does not report which NUMA node its GPU is on.
     UnknownNode,
     NoCpusOn {
         node: u32,
@@ -32,44 +32,44 @@ pub fn decide(binding: Binding, host: &Host, gpus: &[Device]) -> Vec<Result<Vec<
     let nodes: Vec<_> = gpus.iter().map(node_of).collect();
     let for_worker = |(worker, node): (usize, &Option<u32>)| {
         let neighbours = |among: &[Option<u32>]| among.iter().filter(|other| *other == node).count();
-        let seat = Seat {
+        let position = NumaPosition {
             node: node.ok_or(Unbound::UnknownNode)?,
-            place: neighbours(&nodes[..worker]),
+            index: neighbours(&nodes[..worker]),
             of: neighbours(&nodes),
         };
-        seat.cpus(binding, topology)
+        position.cpus(binding, topology)
     };
     nodes.iter().enumerate().map(for_worker).collect()
 }
 
-/// A worker's place among those whose GPUs are on one NUMA node.
-struct Seat {
+/// A worker's position among the workers whose GPUs are on the same NUMA node.
+struct NumaPosition {
     node: u32,
-    place: usize,
+    index: usize,
     of: usize,
 }
 
-impl Seat {
+impl NumaPosition {
     fn cpus(&self, binding: Binding, topology: &Topology) -> Result<Vec<usize>, Unbound> {
-        let Self { node, place, of } = *self;
-        let near = topology.nodes.get(&node).ok_or(Unbound::UnknownNode)?;
-        let first = near.first().ok_or(Unbound::NoCpusOn { node })?;
+        let Self { node, index, of } = *self;
+        let node_cpus = topology.nodes.get(&node).ok_or(Unbound::UnknownNode)?;
+        let first = node_cpus.first().ok_or(Unbound::NoCpusOn { node })?;
         let chosen = match binding {
-            Binding::Node => Some(near.clone()),
+            Binding::Node => Some(node_cpus.clone()),
             Binding::Socket => topology.sockets.iter().find(|socket| socket.contains(first)).cloned(),
             Binding::Exclusive => {
-                let cores = within(&topology.cores, near);
-                let (each, spare) = (cores.len() / of, cores.len() % of);
+                let cores = within(&topology.cores, node_cpus);
+                let (each, remainder) = (cores.len() / of, cores.len() % of);
                 if each == 0 {
                     return Err(Unbound::TooFewCores { node, cores: cores.len(), gpus: of });
                 }
-                let start = |place: usize| place * each + place.min(spare);
-                Some(cores[start(place)..start(place + 1)].concat())
+                let start = |index: usize| index * each + index.min(remainder);
+                Some(cores[start(index)..start(index + 1)].concat())
             }
             Binding::CoreComplex => {
-                let mut caches = within(&topology.caches, near);
+                let mut caches = within(&topology.caches, node_cpus);
                 caches.sort_by_key(|cache| std::cmp::Reverse(cache.len()));
-                caches.into_iter().cycle().nth(place)
+                caches.into_iter().cycle().nth(index)
             }
         };
         let mut chosen = chosen.ok_or(Unbound::UnknownNode)?;
@@ -78,7 +78,7 @@ impl Seat {
     }
 }
 
-/// What is left of each group among `cpus`.
+/// Each group reduced to its CPUs that are in `cpus`. Empty groups are dropped.
 fn within(groups: &[Vec<usize>], cpus: &[usize]) -> Vec<Vec<usize>> {
     let parts =
         groups.iter().map(|group| group.iter().copied().filter(|cpu| cpus.contains(cpu)).collect::<Vec<_>>());
@@ -119,7 +119,7 @@ mod tests {
     }
 
     #[test]
-    fn caches_are_shared_when_they_run_out_and_cores_are_not() {
+    fn too_few_caches_are_shared_but_too_few_cores_are_not() {
         assert_eq!(bind(Binding::CoreComplex, &["b", "b"]), [Ok(vec![4, 12]), Ok(vec![4, 12])]);
         assert_eq!(
             bind(Binding::Exclusive, &["b", "b"])[0],

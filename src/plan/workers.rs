@@ -1,10 +1,11 @@
-//! Each worker's command and variables, once the launcher has its place in the job.
+//! Each worker's command and variables, after the launcher's ranks are known.
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::PathBuf;
 
-use super::{LAUNCH_BLOCKING, Placement, Plan, binding};
+use super::binding;
+use super::node::{LAUNCH_BLOCKING, Placement, Plan};
 use crate::accelerate;
 use crate::facts::Facts;
 use crate::model::environment::Variables;
@@ -24,28 +25,37 @@ pub struct Worker {
     /// From `argv[0]` on.
     pub command: Vec<OsString>,
     pub variables: Variables,
-    /// The CPUs to hold it to.
+    /// Its CPU affinity.
     pub cpus: Option<Vec<usize>>,
 }
 
-fn by_us<const N: usize>(pairs: [(&str, String); N]) -> impl Iterator<Item = (String, Sourced<OsString>)> {
+fn launcher_variables<const N: usize>(
+    pairs: [(&str, String); N],
+) -> impl Iterator<Item = (String, Sourced<OsString>)> {
     pairs.into_iter().map(|(name, value)| (name.to_owned(), Source::Default.gave(value.into())))
 }
 
 impl Plan {
-    pub fn workers(&self, request: &Request, facts: &Facts, place: &Placement, attempt: u32) -> Vec<Worker> {
-        let shared = self.shared_variables(request, facts, place, attempt);
+    pub fn workers(
+        &self,
+        request: &Request,
+        facts: &Facts,
+        placement: &Placement,
+        attempt: u32,
+    ) -> Vec<Worker> {
+        let shared = self.shared_variables(request, facts, placement, attempt);
         let gpus: Vec<_> = self.visible_devices.value.split_terminator(',').collect();
         let devices = self.used_devices(facts);
         let cpus = request.shape.binding.as_ref().map(|how| binding::cpus(how.value, &facts.host, devices));
         let program = facts.program.clone().unwrap_or_default();
-        // Only `--allow` gets this far with no file found. The error of `exec` should then name the command.
+        // The file can be missing here only because of `--allow`. The error of `exec` should then name the
+        // command.
         let executable = program.executable.or(program.leading_words.first().map(PathBuf::from));
         let executable = executable.unwrap_or_default();
 
         let worker = |index: u32| {
             let (rank, local_rank) = (
-                place.first_rank.saturating_add(index),
+                placement.first_rank.saturating_add(index),
                 self.part.gpu_share.index * self.workers.value + index,
             );
             let gpu = gpus.get(local_rank as usize).map(|gpu| (*gpu).to_owned());
@@ -55,7 +65,7 @@ impl Plan {
             let mut variables = shared.clone();
             if self.is_ranked {
                 let ranks = [("RANK", rank), ("ROLE_RANK", rank), ("LOCAL_RANK", seen_rank)];
-                variables.extend(by_us(ranks.map(|(name, rank)| (name, rank.to_string()))));
+                variables.extend(launcher_variables(ranks.map(|(name, rank)| (name, rank.to_string()))));
             }
             if let Some(gpu) = own_gpu {
                 variables
@@ -80,7 +90,7 @@ impl Plan {
         (0..self.workers.value).map(worker).collect()
     }
 
-    /// The two that CUDA reads, which every worker gets.
+    /// The two variables that CUDA reads. Every worker gets them.
     pub fn cuda_variables(&self) -> Variables {
         let blocking = self.launch_blocking.clone().map(|is_on| u8::from(is_on).to_string());
         let both = [(mask::VARIABLE, self.visible_devices.clone()), (LAUNCH_BLOCKING, blocking)];
@@ -91,13 +101,13 @@ impl Plan {
         &self,
         request: &Request,
         facts: &Facts,
-        place: &Placement,
+        placement: &Placement,
         attempt: u32,
     ) -> Variables {
         let local_workers = self.workers.value * self.part.gpu_share.of;
-        let mut variables: Variables = by_us([("PYTHONUNBUFFERED", "1".to_owned())]).collect();
+        let mut variables: Variables = launcher_variables([("PYTHONUNBUFFERED", "1".to_owned())]).collect();
         if self.is_ranked {
-            variables.extend(torchrun_variables(request, place, local_workers, attempt));
+            variables.extend(torchrun_variables(request, placement, local_workers, attempt));
         }
         if let Some(settings) = &request.accelerate {
             let gpu_names: Vec<_> =
@@ -106,7 +116,7 @@ impl Plan {
                 environment: &request.environment,
                 working_directory: &facts.working_directory,
                 local_workers,
-                world_size: place.world_size,
+                world_size: placement.world_size,
                 is_ranked: self.is_ranked,
                 physical_cores: u32::try_from(facts.host.physical_cores).ok(),
                 gpu_names: &gpu_names,
@@ -122,30 +132,36 @@ fn with_local_rank(argument: &OsStr, local_rank: u32) -> OsString {
     OsString::from_vec(template::fill(argument.as_bytes(), &[("local_rank", &local_rank.to_string())]))
 }
 
-fn torchrun_variables(request: &Request, place: &Placement, local_workers: u32, attempt: u32) -> Variables {
+fn torchrun_variables(
+    request: &Request,
+    placement: &Placement,
+    local_workers: u32,
+    attempt: u32,
+) -> Variables {
     let signals = request.supervision.signals_to_handle.as_ref();
     let signals = signals.map_or("SIGTERM,SIGINT,SIGHUP,SIGQUIT".to_owned(), |signals| join(signals, ","));
-    let mut variables: Variables = by_us([
-        ("WORLD_SIZE", place.world_size.to_string()),
+    let mut variables: Variables = launcher_variables([
+        ("WORLD_SIZE", placement.world_size.to_string()),
         ("LOCAL_WORLD_SIZE", local_workers.to_string()),
-        ("GROUP_RANK", place.node_rank.to_string()),
-        ("GROUP_WORLD_SIZE", place.nodes.to_string()),
+        ("GROUP_RANK", placement.node_rank.to_string()),
+        ("GROUP_WORLD_SIZE", placement.nodes.to_string()),
         ("ROLE_NAME", request.logging.role().to_owned()),
-        ("ROLE_WORLD_SIZE", place.world_size.to_string()),
-        ("MASTER_ADDR", place.master_addr.clone()),
-        ("MASTER_PORT", place.master_port.to_string()),
-        ("TORCHELASTIC_RUN_ID", place.run_id.clone()),
+        ("ROLE_WORLD_SIZE", placement.world_size.to_string()),
+        ("MASTER_ADDR", placement.master_addr.clone()),
+        ("MASTER_PORT", placement.master_port.to_string()),
+        ("TORCHELASTIC_RUN_ID", placement.run_id.clone()),
         ("TORCHELASTIC_RESTART_COUNT", attempt.to_string()),
         ("TORCHELASTIC_MAX_RESTARTS", request.supervision.max_restarts.to_string()),
         ("TORCHELASTIC_SIGNALS_TO_HANDLE", signals),
-        // Rank 0 hosts the store. With an inherited `True` every rank would wait for us to.
+        // Rank 0 runs the store. With an inherited `True`, every rank would wait for the launcher to run
+        // it.
         ("TORCHELASTIC_USE_AGENT_STORE", "False".to_owned()),
     ])
     .collect();
     let defaults = [("TORCH_NCCL_ASYNC_ERROR_HANDLING", true), ("OMP_NUM_THREADS", local_workers > 1)];
-    for (name, is_due) in defaults {
-        if is_due && !request.environment.contains(name) {
-            variables.extend(by_us([(name, "1".to_owned())]));
+    for (name, applies) in defaults {
+        if applies && !request.environment.contains(name) {
+            variables.extend(launcher_variables([(name, "1".to_owned())]));
         }
     }
     variables

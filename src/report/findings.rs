@@ -1,4 +1,4 @@
-//! Findings as people read them.
+//! Formats findings as text for people.
 
 use anstyle::{AnsiColor, Style};
 
@@ -16,13 +16,13 @@ pub fn label(severity: Severity) -> (&'static str, Style) {
     (word, colour.on_default().bold())
 }
 
-/// The message, after the node that raised it.
+/// The message, prefixed with the node that reported it.
 pub fn message(finding: &Finding) -> String {
     let node = finding.node.as_ref().map(|node| format!("on {node}: ")).unwrap_or_default();
     printable(&format!("{node}{}", finding.message))
 }
 
-/// The gravest come last, where the end of a log shows them.
+/// The most severe findings are last, so that they are visible at the end of a log.
 pub fn text<'a>(findings: impl IntoIterator<Item = &'a Finding>, prefix: &str) -> String {
     let mut findings: Vec<_> = findings.into_iter().collect();
     findings.sort_by_key(|finding| finding.severity);
@@ -42,7 +42,7 @@ pub fn in_launch<'a>(findings: impl IntoIterator<Item = &'a Finding>, quiet: boo
     text(findings.into_iter().filter(|finding| !quiet || finding.severity > Severity::Note), "gpulaunch: ")
 }
 
-/// Warning that is no finding about the job.
+/// Formats an error that is not a finding about the job.
 pub fn error(message: &str) -> String {
     let (word, style) = label(Severity::Error);
     format!("gpulaunch: {style}{word}{style:#}: {}\n", printable(message))

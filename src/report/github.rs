@@ -13,10 +13,10 @@ pub fn annotations(record: Record<'_>) -> String {
     let remarks = unchecked.map(|_| "the hardware was not checked").into_iter().chain(record.smoke);
     let notices = remarks.map(|remark| format!("::notice title=gpulaunch::{}\n", data(remark)));
     let findings = nodes::merged(record.findings);
-    findings.iter().map(annotation).chain(notices).chain([overview::verdict(record)]).collect()
+    findings.iter().map(annotation).chain(notices).chain([overview::result_line(record)]).collect()
 }
 
-/// One annotation for each log that holds a failure, on the user's own line where that is known.
+/// One annotation for each log that holds a failure, on the user's own line if that line is known.
 pub fn diagnosis(logs: &[(String, Option<Failure>)]) -> String {
     let one = |failure: &Failure| {
         let place = failure.frame.as_ref().and_then(|frame| Some((property(&frame.file), frame.line?)));

@@ -15,7 +15,7 @@ use crate::plan::Worker;
 
 const SCHEMA: u32 = 1;
 
-/// What came of a job that was started.
+/// The result of a job that was started.
 #[derive(Clone, Copy)]
 pub struct Run<'a> {
     pub restarts: u32,
@@ -27,7 +27,7 @@ pub fn preflight(record: Record<'_>) -> String {
     Draft(preflight_fields(record).into()).with_exit_code(record.exit_code)
 }
 
-/// A report, all but its exit code.
+/// A report that does not yet have its exit code.
 pub struct Draft(Vec<(&'static str, Value)>);
 
 impl Draft {
@@ -62,7 +62,7 @@ fn preflight_fields(record: Record<'_>) -> [(&'static str, Value); 7] {
     let gpus = record.case.map(|case| &case.facts.gpus);
     [
         ("findings", json!(record.findings)),
-        ("topics", json!(overview::lines(record))),
+        ("topics", json!(overview::topic_results(record))),
         ("driver", json!(gpus.map(|gpus| &gpus.versions))),
         ("gpus", gpus.into_iter().flat_map(devices).collect()),
         ("nodes", nodes::json(record.nodes)),

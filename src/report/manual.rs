@@ -12,7 +12,7 @@ fn body(code: &Code) -> String {
     join(code.manual.iter().map(|line| line.strip_prefix(' ').unwrap_or(line)), "\n")
 }
 
-/// A name can be both a finding before a job and the cause of a failure after one.
+/// The same name can be a pre-flight finding and the cause of a failure.
 pub fn entry(typed: &str) -> Result<String, String> {
     let names = Code::all().into_iter().map(|code| code.name).chain(Signature::all().map(|cause| cause.code));
     let name = finding::code_among(typed, &Vec::from_iter(names))?;
@@ -29,7 +29,7 @@ fn of_cause(Signature { code, heading, cause, hint, .. }: &Signature) -> String 
 fn of_finding(code: &Code) -> String {
     let (name, exit_code) = (code.name, code.fault.exit_code());
     format!(
-        "{HEADING}{name}{HEADING:#} ({}; exit code {exit_code} where it refuses)\n\n{}\n",
+        "{HEADING}{name}{HEADING:#} ({}; exit code {exit_code} if it refuses the job)\n\n{}\n",
         code.topic.name(),
         body(code)
     )
@@ -53,7 +53,7 @@ mod tests {
     const MARK: &str = "<!-- The rest is made from the source: UPDATE_DOCS=1 cargo test -->\n";
 
     #[test]
-    fn every_code_has_a_name_of_its_own_and_an_entry() {
+    fn every_code_has_a_unique_name_and_an_entry() {
         let codes = Code::all();
         for code in &codes {
             let is_kebab = |word: &str| {

@@ -1,4 +1,4 @@
-//! Findings and outcomes as text and data. [`Reporter`] prints them, and the rest only renders.
+//! Findings and outcomes as text and data. [`Reporter`] prints them, and the other modules only format them.
 
 pub mod failure;
 pub mod file;
@@ -23,7 +23,7 @@ use crate::model::failure::Failure;
 use crate::request::{Format, Mode};
 use crate::text::{join, printable};
 
-/// The answer of `check` or `--dry-run`.
+/// The output of `check` or `--dry-run`.
 pub fn answer(record: Record<'_>, mode: Mode, format: Format) -> String {
     match (format, mode) {
         (Format::Text, Mode::Check) => overview::text(record),

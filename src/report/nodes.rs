@@ -1,4 +1,4 @@
-//! What is said differently when a job has several nodes.
+//! The output that is specific to multi-node jobs.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -13,7 +13,7 @@ fn wording(finding: &Finding) -> (Severity, &str, &str, &str) {
     (finding.severity, &finding.code, &finding.message, &finding.hint)
 }
 
-/// A note or warning about the job is printed once, however many nodes raise it. An error or a fault of a
+/// A note or warning about the job is printed once, even if several nodes report it. An error or a fault of a
 /// node is printed for each node.
 pub fn without_repeats(printed: &[Finding], new: &[Finding]) -> Vec<Finding> {
     let is_about_job =
@@ -22,7 +22,7 @@ pub fn without_repeats(printed: &[Finding], new: &[Finding]) -> Vec<Finding> {
     new.iter().filter(|finding| !known.contains(&wording(finding))).cloned().collect()
 }
 
-/// What several nodes found alike becomes one finding that names them.
+/// Merges equal findings from several nodes into one finding that names the nodes.
 pub fn merged<'a>(findings: &'a [Finding]) -> Vec<Finding> {
     let mut nodes = BTreeMap::<_, Vec<_>>::new();
     for finding in findings {
@@ -35,7 +35,7 @@ pub fn merged<'a>(findings: &'a [Finding]) -> Vec<Finding> {
     findings.iter().filter_map(first).collect()
 }
 
-/// For the log of a node that only had to stop.
+/// The message for a node that stopped because of a failure on another node.
 pub fn failed_elsewhere(failure: &Failure) -> String {
     let error = failure.error.as_ref().and_then(|error| error.lines().next());
     let why = error.or(failure.cause.as_ref().map(|cause| cause.message.as_str()));
@@ -50,7 +50,7 @@ pub fn failed_elsewhere(failure: &Failure) -> String {
     format!("gpulaunch: {}\n", printable(&line))
 }
 
-/// For `check`, whose table of GPUs shows one node: a line for each kind of node.
+/// One line for each kind of node. `check` needs this because its table of GPUs shows only one node.
 pub fn table(launchers: &[NodeInfo]) -> String {
     let mut nodes = BTreeMap::<_, Vec<_>>::new();
     launchers.iter().for_each(|entry| nodes.entry((entry.host.len(), &entry.host)).or_default().push(entry));

@@ -19,9 +19,9 @@ pub fn print(notice: &Notice, reporter: &Reporter) {
         }
         Notice::LogsAt(directory) => format!("logs are in {}", printable(&directory.to_string_lossy())),
         Notice::Signalled(Signal::SIGINT) => {
-            "got SIGINT, so the workers are told to stop; a second Ctrl-C kills them".to_owned()
+            "got SIGINT, so the workers are being stopped; a second Ctrl-C kills them".to_owned()
         }
-        Notice::Signalled(signal) => format!("got {signal}, so the workers are told to stop"),
+        Notice::Signalled(signal) => format!("got {signal}, so the workers are being stopped"),
         Notice::Forwarded(signal) => format!("passed {signal} on to the workers"),
         _ => return,
     };

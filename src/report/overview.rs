@@ -1,4 +1,4 @@
-//! `gpulaunch check` at a glance: the GPUs, then one line a topic.
+//! The text output of `gpulaunch check`: a table of GPUs, then one line per topic.
 
 use anstyle::{AnsiColor, Style};
 use serde::Serialize;
@@ -17,24 +17,24 @@ const HEADING: Style = Style::new().bold();
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Status {
+pub enum TopicStatus {
     Ok,
     /// It does not concern this job.
     Skipped,
-    /// We could not look.
+    /// It could not be checked.
     Unknown,
     Warning,
     Error,
 }
 
 #[derive(Debug, Serialize)]
-pub struct Line {
+pub struct TopicResult {
     pub topic: Topic,
-    pub status: Status,
+    pub status: TopicStatus,
     pub summary: String,
 }
 
-impl Status {
+impl TopicStatus {
     fn label(self) -> (&'static str, Style) {
         match self {
             Self::Ok => ("ok", AnsiColor::Green.on_default()),
@@ -46,32 +46,33 @@ impl Status {
     }
 }
 
-/// A topic has a line if there is anything to say of it.
-pub fn lines(record: Record<'_>) -> Vec<Line> {
+/// A topic is included if it has a summary, a warning or an error.
+pub fn topic_results(record: Record<'_>) -> Vec<TopicResult> {
     let line = |topic: Topic| {
         let about = || record.findings.iter().filter(move |finding| finding.topic == topic);
         let seen = record.case.and_then(|case| summary(topic, case, record.smoke));
-        let gravest = match about().map(|finding| finding.severity).max() {
-            Some(Severity::Error) => Some(Status::Error),
-            Some(Severity::Warning) => Some(Status::Warning),
+        let problem_status = match about().map(|finding| finding.severity).max() {
+            Some(Severity::Error) => Some(TopicStatus::Error),
+            Some(Severity::Warning) => Some(TopicStatus::Warning),
             Some(Severity::Note) | None => None,
         };
-        let status = gravest.or(seen.as_ref().map(|(status, _)| *status))?;
+        let status = problem_status.or(seen.as_ref().map(|(status, _)| *status))?;
         let summary = match seen {
-            Some((_, summary)) if gravest.is_none() => summary,
-            // "read the health of 8 GPUs" and "no file" would pass for the trouble itself.
-            Some((Status::Ok, summary)) if !matches!(topic, Topic::Gpus | Topic::Config) => summary,
+            Some((_, summary)) if problem_status.is_none() => summary,
+            // Beside a warning or error, "read the health of 8 GPUs" or "no file" would be read as the
+            // problem.
+            Some((TopicStatus::Ok, summary)) if !matches!(topic, Topic::Gpus | Topic::Config) => summary,
             _ => "see below".to_owned(),
         };
-        Some(Line { topic, status, summary })
+        Some(TopicResult { topic, status, summary })
     };
     Topic::ALL.into_iter().filter_map(line).collect()
 }
 
-fn summary(topic: Topic, case: Case<'_>, smoke: Option<&str>) -> Option<(Status, String)> {
+fn summary(topic: Topic, case: Case<'_>, smoke: Option<&str>) -> Option<(TopicStatus, String)> {
     let Case { request, facts, plan } = case;
-    let ok = |text: String| Some((Status::Ok, text));
-    let unknown = |text: &str| Some((Status::Unknown, text.to_owned()));
+    let ok = |text: String| Some((TopicStatus::Ok, text));
+    let unknown = |text: &str| Some((TopicStatus::Unknown, text.to_owned()));
     match topic {
         Topic::Config => {
             ok(request.config.as_ref().map_or("no file".to_owned(), |file| file.path.display().to_string()))
@@ -79,7 +80,7 @@ fn summary(topic: Topic, case: Case<'_>, smoke: Option<&str>) -> Option<(Status,
         Topic::Shape if plan.on_gpus && plan.used_gpus.is_empty() => unknown("there is no GPU to plan for"),
         Topic::Shape => ok(plan::shape(case)),
         Topic::Driver | Topic::Gpus if !plan.on_gpus => {
-            Some((Status::Skipped, "the job runs on CPUs".to_owned()))
+            Some((TopicStatus::Skipped, "the job runs on CPUs".to_owned()))
         }
         Topic::Driver | Topic::Gpus | Topic::Host if request.preflight.assume_gpus.is_some() => {
             unknown("the hardware was not checked (`--assume-gpus`)")
@@ -133,19 +134,19 @@ fn summary(topic: Topic, case: Case<'_>, smoke: Option<&str>) -> Option<(Status,
             None => request
                 .preflight
                 .smoke
-                .then(|| (Status::Skipped, "the other checks must pass first".to_owned())),
+                .then(|| (TopicStatus::Skipped, "the other checks must pass first".to_owned())),
         },
     }
 }
 
 pub fn text(record: Record<'_>) -> String {
-    let topics = lines(record).into_iter().map(|Line { topic, status, summary }| {
+    let topics = topic_results(record).into_iter().map(|TopicResult { topic, status, summary }| {
         let (word, style) = status.label();
         format!("{style}{word:8}{style:#} {:12} {}\n", topic.name(), printable(&summary))
     });
     let gpus = record.case.map(gpu_table).unwrap_or_default();
     let findings = findings::text(&nodes::merged(record.findings), "");
-    let parts = [gpus, nodes::table(record.nodes), topics.collect(), findings, verdict(record)];
+    let parts = [gpus, nodes::table(record.nodes), topics.collect(), findings, result_line(record)];
     join(parts.iter().filter(|part| !part.is_empty()), "\n")
 }
 
@@ -178,15 +179,15 @@ fn gpu_table(Case { facts, plan, .. }: Case<'_>) -> String {
     }
 }
 
-pub fn verdict(record: Record<'_>) -> String {
+pub fn result_line(record: Record<'_>) -> String {
     let of = |severity| record.findings.iter().filter(|finding| finding.severity == severity).count();
-    let tally = [(of(Severity::Error), "error"), (of(Severity::Warning), "warning")];
-    let tally = join(tally.iter().filter(|(number, _)| *number > 0).map(|(n, noun)| count(n, noun)), ", ");
-    let verdict = match record.exit_code {
-        exit::SUCCESS if tally.is_empty() => return format!("{HEADING}passed{HEADING:#}\n"),
+    let counts = [(of(Severity::Error), "error"), (of(Severity::Warning), "warning")];
+    let counts = join(counts.iter().filter(|(number, _)| *number > 0).map(|(n, noun)| count(n, noun)), ", ");
+    let result = match record.exit_code {
+        exit::SUCCESS if counts.is_empty() => return format!("{HEADING}passed{HEADING:#}\n"),
         exit::SUCCESS => "passed",
         exit::NODE_FAULT => "failed, and another node may help",
         _ => "failed",
     };
-    format!("{HEADING}{verdict}{HEADING:#}: {tally}; `gpulaunch explain CODE` says more\n")
+    format!("{HEADING}{result}{HEADING:#}: {counts}; `gpulaunch explain CODE` says more\n")
 }

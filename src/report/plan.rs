@@ -11,7 +11,7 @@ use crate::plan::{Placement, Worker};
 use crate::text::{count, join, numbered, printable, ranges, shell_line, shell_word};
 
 const HEADING: Style = Style::new().bold();
-const ASIDE: Style = Style::new().dimmed();
+const DIMMED: Style = Style::new().dimmed();
 
 /// "2 workers on GPUs 0,1 (NVIDIA H100)"
 pub fn shape(Case { facts, plan, .. }: Case<'_>) -> String {
@@ -34,18 +34,18 @@ pub fn shape(Case { facts, plan, .. }: Case<'_>) -> String {
     format!("{workers} on {gpus}{models}")
 }
 
-pub fn launch_line(case: Case<'_>, place: &Placement) -> String {
+pub fn launch_line(case: Case<'_>, placement: &Placement) -> String {
     let mut parts = vec![shape(case)];
-    if place.world_size > case.plan.workers.value {
-        parts.push(format!("{} in all on {}", place.world_size, count(place.nodes, "node")));
+    if placement.world_size > case.plan.workers.value {
+        parts.push(format!("{} in all on {}", placement.world_size, count(placement.nodes, "node")));
     }
     parts.extend(case.request.config.as_ref().map(|config| format!("config {}", config.path.display())));
     parts.extend(case.plan.launch_blocking.value.then(|| "CUDA_LAUNCH_BLOCKING=1".to_owned()));
     format!("gpulaunch: {}\n", printable(&parts.join(", ")))
 }
 
-pub fn restart_line(attempt: u32, most: u32) -> String {
-    format!("gpulaunch: restart {attempt} of {most}\n")
+pub fn restart_line(attempt: u32, max_restarts: u32) -> String {
+    format!("gpulaunch: restart {attempt} of {max_restarts}\n")
 }
 
 pub fn dry_run(record: Record<'_>) -> String {
@@ -56,7 +56,7 @@ pub fn dry_run(record: Record<'_>) -> String {
     }
     if case.plan.part.role != Role::SingleNode {
         text += &format!("node: {}\n", printable(case.facts.node_name()));
-        text += "the ranks and the address are those of equal nodes; the roll call settles them\n";
+        text += "the ranks and the address shown assume that all nodes are equal; the rendezvous decides the real values\n";
     }
 
     let is_shared = |name: &str| {
@@ -67,16 +67,16 @@ pub fn dry_run(record: Record<'_>) -> String {
     text += &format!("\n{HEADING}every worker{HEADING:#}\n");
     let cuda = case.plan.cuda_variables();
     for (name, given) in &shared {
-        let is_telling = given.source != Source::Default || cuda.contains_key(name);
-        let source = if is_telling {
-            format!("  {ASIDE}# from {}{ASIDE:#}", printable(&given.source.to_string()))
+        let shows_source = given.source != Source::Default || cuda.contains_key(name);
+        let source = if shows_source {
+            format!("  {DIMMED}# from {}{DIMMED:#}", printable(&given.source.to_string()))
         } else {
             String::new()
         };
         text += &format!("  {name}={}{source}\n", printable(&shell_word(&given.value)));
     }
     let guard = if case.request.supervision.guard { ", and the guard in front of PYTHONPATH" } else { "" };
-    text += &format!("  {ASIDE}# made at the launch: TORCHELASTIC_ERROR_FILE{guard}{ASIDE:#}\n");
+    text += &format!("  {DIMMED}# made at the launch: TORCHELASTIC_ERROR_FILE{guard}{DIMMED:#}\n");
     for worker in record.workers {
         let cpus = worker.cpus.iter().flatten().filter_map(|cpu| u32::try_from(*cpu).ok());
         let cpus = worker.cpus.as_ref().map(|_| format!(", on CPUs {}", ranges(cpus))).unwrap_or_default();

@@ -13,7 +13,7 @@ use crate::model::finding::FindingPolicy;
 use crate::model::source::{Source, Sourced};
 use crate::text::shell_line;
 
-/// More on one node can only be a slip.
+/// More workers than this on one node must be a mistake.
 pub const MOST_WORKERS: u32 = 8192;
 
 #[derive(Clone, Debug, Default)]
@@ -33,14 +33,15 @@ pub struct Request {
     pub preflight: CheckOptions,
     pub reporting: Reporting,
     pub launch_blocking: Option<Source>,
-    /// Present where accelerate would have launched the job, so that its variables are due.
+    /// Present if accelerate would have launched the job, so the workers need accelerate's variables.
     pub accelerate: Option<accelerate::Settings>,
-    /// DeepSpeed's own JSON file, where the job uses one.
+    /// DeepSpeed's own JSON file, if the job uses one.
     pub deepspeed_file: Option<Sourced<PathBuf>>,
 }
 
 impl Request {
-    /// Our command line with one more option. It keeps a peer's name, which brings that peer's defaults.
+    /// Our command line with one more option. It keeps the name `torchrun` or `accelerate`, because the
+    /// defaults depend on that name.
     pub fn again_with(&self, option: &str) -> String {
         let first = self.arguments.first().and_then(|word| word.to_str());
         let (command, skipped) = match (self.persona, first) {
@@ -75,17 +76,17 @@ pub struct Target {
     pub kind: TargetKind,
     pub name: OsString,
     pub arguments: Vec<OsString>,
-    /// Whether `${local_rank}` in the arguments is filled in, as it is in the peers' form.
+    /// Whether `${local_rank}` in the arguments is replaced, as torchrun and accelerate do for a script.
     pub templated: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum TargetKind {
-    /// After `--`: run as it is, unless it is plainly a Python file.
+    /// After `--`: run as it is, unless it is clearly a Python file.
     Command,
     /// `--no-python`: run as it is.
     Executable,
-    /// The peers' form: run with Python, unless it is plainly something else.
+    /// The form of torchrun and accelerate: run with Python, unless it is clearly not a Python file.
     Script,
     /// `-m`
     Module,
@@ -100,7 +101,7 @@ pub struct ConfigFile {
     pub is_default: bool,
 }
 
-/// How many workers, and on what. `None` always means that nobody said.
+/// The number of workers and nodes, and their devices. `None` always means that the value was not given.
 #[derive(Clone, Debug, Default)]
 pub struct Shape {
     pub workers: Option<Sourced<Workers>>,
@@ -108,13 +109,14 @@ pub struct Shape {
     pub node_rank: Option<Sourced<u32>>,
     /// `gpu_ids` unless it is `all`, else the inherited `CUDA_VISIBLE_DEVICES`, as written.
     pub mask: Option<Sourced<String>>,
-    /// What asked for CPUs alone.
+    /// The option or config entry that asked to run only on CPUs.
     pub cpu: Option<Source>,
-    /// What asked for one process with no rank variables (`distributed_type: NO`).
+    /// The option or config entry that asked for one process with no rank variables
+    /// (`distributed_type: NO`).
     pub unranked: Option<Source>,
-    /// The same, but only should the job come to one worker in all.
+    /// Like `unranked`, but only if the whole job has one worker.
     pub unranked_if_alone: bool,
-    /// The peers run a job of this form on CPUs where there is no GPU.
+    /// torchrun and accelerate run a job of this form on CPUs if there is no GPU.
     pub may_use_cpus: bool,
     pub fit: bool,
     pub virtual_local_rank: bool,
@@ -139,7 +141,7 @@ pub struct NodeRange {
     pub max: u32,
 }
 
-/// Which CPUs near its GPU a worker is held to.
+/// Which CPUs near its GPU a worker is bound to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Binding {
     Node,
@@ -157,7 +159,8 @@ pub struct RendezvousOptions {
     pub host: Option<Sourced<String>>,
     /// From the endpoint, else `--master-port` or `main_process_port`. 0 asks for a free one.
     pub port: Option<Sourced<u16>>,
-    /// The port came as `main_process_port`, which one machine may replace when it is taken.
+    /// The port came from `main_process_port`. A single-node job may use another port if this port is in
+    /// use.
     pub port_is_a_preference: bool,
     pub run_id: Option<String>,
     pub local_addr: Option<String>,
@@ -183,7 +186,7 @@ pub struct Supervision {
     /// `--signals-to-handle`: each of these is forwarded and ends the job.
     pub signals_to_handle: Option<Vec<Signal>>,
     pub guard: bool,
-    /// `None` turns the watch off.
+    /// `None` disables hang detection.
     pub hang_timeout: Option<Duration>,
     pub on_hang: OnHang,
 }
@@ -236,13 +239,13 @@ impl StreamChoice {
 pub struct CheckOptions {
     pub policy: FindingPolicy,
     pub probe_timeout: Duration,
-    /// `check --assume-gpus`: lint for another machine, and look at no hardware.
+    /// `check --assume-gpus`: lint for another machine, and do not examine the hardware.
     pub assume_gpus: Option<u32>,
     pub smoke: bool,
     pub smoke_timeout: Duration,
 }
 
-/// What we say ourselves, and where.
+/// The format and destination of the launcher's own output.
 #[derive(Clone, Debug, Default)]
 pub struct Reporting {
     pub format: Format,

@@ -1,9 +1,9 @@
-"""Options and variables that describe several nodes where no scheduler does."""
+"""Options and variables that describe several nodes without a scheduler."""
 
 import pytest
 from support.sandbox import free_port
 
-PLACE = ["--", "sh", "-c", "echo $RANK/$WORLD_SIZE $MASTER_PORT"]
+PRINT_RANK = ["--", "sh", "-c", "echo $RANK/$WORLD_SIZE $MASTER_PORT"]
 
 
 def test_kubeflows_variables_form_one_job(box):
@@ -16,7 +16,7 @@ def test_kubeflows_variables_form_one_job(box):
     }
     # Kubeflow also sets the workers' own variables, which count pods.
     pods = [{**shared, "PET_NODE_RANK": rank, "RANK": rank, "WORLD_SIZE": 2} for rank in range(2)]
-    launchers = [box.start("--cpu", *PLACE, env=pod) for pod in pods]
+    launchers = [box.start("--cpu", *PRINT_RANK, env=pod) for pod in pods]
     assert [launcher.communicate()[0] for launcher in launchers] == [f"0/2 {port}\n", f"1/2 {port}\n"]
 
 
@@ -29,6 +29,6 @@ def test_kubeflows_variables_form_one_job(box):
     ],
 )
 def test_contradictions_are_refused_without_waiting(box, options, code):
-    result = box.run("--cpu", *options.split(), *PLACE)
+    result = box.run("--cpu", *options.split(), *PRINT_RANK)
     assert (result.returncode, result.stdout) == (78, "")
     assert code in result.stderr

@@ -1,4 +1,4 @@
-"""A node whose driver fails, and how a job gets away from it."""
+"""A node whose driver fails, and how a job is moved to other nodes."""
 
 import pytest
 from support import ROOT
@@ -11,9 +11,9 @@ BROKEN = {"init": 802}
 
 
 def start_again(job, restarts):
-    """Waits for the requeue, and cuts short the two minutes for which SLURM then holds the job."""
+    """Waits for the requeue, and skips the two minutes for which SLURM then holds the job."""
     ask_until(lambda: (job.show("Restarts"), job.show("JobState")) == (str(restarts), "PENDING"), "a requeue")
-    # Nodes refuse a job that starts in the very second in which they ended it.
+    # Nodes refuse a job that starts in the same second in which they ended it.
     job.cluster.run(f"scontrol update JobId={job.id} StartTime=now+3")
 
 
@@ -83,7 +83,7 @@ def test_a_wrong_job_is_not_requeued(slurm, box):
     assert job.show("Restarts") == "0"
 
 
-def test_the_preemptible_example_leaves_a_bad_node(slurm, box):
+def test_the_preemptible_example_is_requeued_without_a_bad_node(slurm, box):
     box.env.update(standin(gpus=4, on={"node1": BROKEN}))
     job = slurm.submit("--gpus-per-node=1 -c1", ROOT / "examples/slurm/preemptible.sbatch", "worker.py")
     start_again(job, 1)

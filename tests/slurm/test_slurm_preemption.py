@@ -32,7 +32,7 @@ def assert_saved(job, name):
         (TWO_NODES, f"srun {LAUNCH}"),
         ("--gres=gpu:2 -n2", f"exec srun {LAUNCH}"),
     ],
-    ids=["exec-one-node", "exec", "plain-line", "srun", "srun-task-a-gpu"],
+    ids=["exec-one-node", "exec", "plain-line", "srun", "srun-task-per-gpu"],
 )
 def test_scancel(slurm, options, body):
     job = slurm.batch(options, body)
@@ -59,7 +59,7 @@ def test_a_signal_reaches_its_own_task_of_an_array(slurm):
 
 
 def test_the_time_limit_and_its_warnings(slurm):
-    """SLURM looks at the clock twice a minute, so these jobs wait for it side by side."""
+    """SLURM checks time limits every 30 seconds, so these jobs run in parallel to share that wait."""
     expiring = example(slurm, "train")
     warned = [
         example(slurm, "preemptible"),

@@ -1,4 +1,4 @@
-"""What was asked for against what SLURM allocated."""
+"""Requests that differ from what SLURM allocated."""
 
 import json
 import re
@@ -15,7 +15,7 @@ ALLOCATION = "-N2 --gres=gpu:2 -c2"
 EVERY_GPU = "node1:0 node1:1 node2:0 node2:1"
 
 
-def worlds(job):
+def world_sizes(job):
     return [worker["WORLD_SIZE"] for worker in job.workers()]
 
 
@@ -50,10 +50,10 @@ def test_more_is_refused_unless_it_is_fitted(slurm, step, option, asked, allocat
         ("-N3 --gres=gpu:2 -c2", "srun gpulaunch --nnodes=2", ["4"] * 4),
     ],
 )
-def test_less_is_honoured_with_a_note(slurm, box, allocation, command, expected):
+def test_less_is_accepted_with_a_note(slurm, box, allocation, command, expected):
     (box.path / "torchrun").symlink_to(BINARY)
     job = slurm.finished(allocation, f"{command} worker.py")
-    assert worlds(job) == expected
+    assert world_sizes(job) == expected
     assert "note[slurm-allocation-unused]" in job.log
 
 
@@ -67,17 +67,17 @@ def test_a_default_config_for_one_machine_warns(slurm, box):
     config = "distributed_type: MULTI_GPU\nnum_machines: 1\nnum_processes: 2\n"
     box.write("home/.cache/huggingface/accelerate/default_config.yaml", config)
     job = slurm.finished(ALLOCATION, "gpulaunch worker.py")
-    assert worlds(job) == ["2"] * 2
+    assert world_sizes(job) == ["2"] * 2
     assert "warning[slurm-allocation-unused]" in job.log
-    assert worlds(slurm.finished(ALLOCATION, "gpulaunch --fit worker.py")) == ["4"] * 4
+    assert world_sizes(slurm.finished(ALLOCATION, "gpulaunch --fit worker.py")) == ["4"] * 4
 
 
-def test_a_total_follows_uneven_nodes(slurm):
+def test_a_total_is_divided_over_nodes_of_different_sizes(slurm):
     job = slurm.finished("-N2 --gpus=6", "gpulaunch --num_machines=2 --num_processes=6 worker.py")
-    assert worlds(job) == ["6"] * 6
+    assert world_sizes(job) == ["6"] * 6
 
 
-def test_srun_and_the_launcher_do_not_both_fan_out(slurm):
+def test_several_tasks_on_a_node_do_not_multiply_the_workers(slurm):
     job = slurm.finished(
         "-N2 --gres=gpu:2 --ntasks-per-node=2", "srun gpulaunch --nproc-per-node=2 worker.py"
     )
@@ -85,7 +85,7 @@ def test_srun_and_the_launcher_do_not_both_fan_out(slurm):
     assert "slurm-double-fan-out" in job.log
 
 
-def test_tasks_that_crowd_a_node_are_refused_with_a_hint_that_works(slurm):
+def test_too_many_tasks_on_a_node_are_refused_with_a_hint_that_works(slurm):
     allocation = "-N2 -n4 --gres=gpu:2"
     log = slurm.finished(allocation, "srun gpulaunch worker.py", code=78).log
     assert "on node1: 3 tasks of `srun` share 2 GPUs, as SLURM spread the tasks unevenly" in log
@@ -98,7 +98,7 @@ def test_a_config_from_a_pipe_works_on_this_node_only(slurm, box, option):
     box.write("config.yaml", "distributed_type: MULTI_GPU\n")
     launch = f"gpulaunch --config_file {option} worker.py"
     assert slurm.finished(ALLOCATION, launch, code=78).log.count("error[slurm-local-pipe]") == 1
-    assert worlds(slurm.finished("--gres=gpu:2 -c2", launch)) == ["2"] * 2
+    assert world_sizes(slurm.finished("--gres=gpu:2 -c2", launch)) == ["2"] * 2
 
 
 @pytest.mark.parametrize("has_it", [0, 1])
@@ -133,13 +133,13 @@ def test_one_cpu_for_several_gpus_warns(slurm):
     assert "few-cpus]" not in slurm.finished("--gres=gpu:2 -c2", "gpulaunch -- true").log
 
 
-def test_a_job_that_asked_for_no_gpu_does_not_blame_the_node(slurm, box):
+def test_a_job_that_asked_for_no_gpu_is_not_a_node_fault(slurm, box):
     box.env.update(standin(gpus=0))
     job = slurm.finished("", "gpulaunch --requeue-bad-nodes 1 -- true", code=78)
     assert "no-gpu-allocated" in job.log and "--exclude" not in job.log
 
 
-def test_a_workers_exit_code_is_the_jobs(slurm):
+def test_the_job_exits_with_the_failed_workers_code(slurm):
     slurm.finished(ALLOCATION, "gpulaunch -- bash -c '[ $RANK = 3 ] && exit 7; exec sleep 600'", code=7)
 
 

@@ -1,4 +1,4 @@
-"""In every shape, the bare command forms one job with one worker on each allocated GPU."""
+"""In every shape, the command without options forms one job with one worker on each allocated GPU."""
 
 import contextlib
 import os
@@ -25,8 +25,8 @@ FIRST_NODE = "$(scontrol show hostnames $SLURM_JOB_NODELIST | head -1)"
         pytest.param("--gres=gpu:2", LAUNCH, "node1:0 node1:1", id="one-node"),
         pytest.param("-N2 --gres=gpu:2 --ntasks-per-node=2", LAUNCH, TWO_BY_TWO, id="two-nodes"),
         pytest.param("-N2 --gpus=6", LAUNCH, "node1:0 node1:1 node1:2 node1:3 node2:0 node2:1", id="uneven"),
-        pytest.param("-N2 --gres=gpu:2", f"srun {LAUNCH}", TWO_BY_TWO, id="task-a-node"),
-        pytest.param("-N2 --gres=gpu:2 --ntasks-per-node=2", f"srun {LAUNCH}", TWO_BY_TWO, id="task-a-gpu"),
+        pytest.param("-N2 --gres=gpu:2", f"srun {LAUNCH}", TWO_BY_TWO, id="task-per-node"),
+        pytest.param("-N2 --gres=gpu:2 --ntasks-per-node=2", f"srun {LAUNCH}", TWO_BY_TWO, id="task-per-gpu"),
     ],
 )
 def test_a_batch_script(slurm, options, body, expected):
@@ -54,7 +54,7 @@ def test_other_ways_to_allocate_and_bind(slurm, options, step, expected):
     assert {worker["WORLD_SIZE"] for worker in workers} == {str(len(workers))}
 
 
-def test_a_step_without_a_mask_keeps_to_the_granted_gpus(slurm):
+def test_a_step_without_a_mask_uses_only_the_granted_gpus(slurm):
     job = slurm.finished("--gpus-per-task=1 -n2", "srun --gpu-bind=none gpulaunch worker.py")
     assert (layout(job.workers()), job.workers()[0]["WORLD_SIZE"]) == ("node1:0 node1:1", "2")
     assert "slurm-gpus-unmasked" in job.log
@@ -104,7 +104,7 @@ def test_an_interactive_shell_on_a_node(slurm, box, command, expected):
     assert_one_job(slurm.workers("reduced"), expected)
 
 
-def test_a_pty_shell_on_uneven_nodes_says_what_it_can_use(slurm, box):
+def test_a_pty_shell_on_uneven_nodes_reports_the_usable_gpus(slurm, box):
     assert "slurm-uneven-overlap" in type_into(box, "srun -N2 --gpus=6 --pty bash", "gpulaunch worker.py")
     assert layout(slurm.workers()) == TWO_BY_TWO
 
@@ -125,9 +125,9 @@ def test_parallel_steps_that_share_nodes(slurm):
         assert_one_job(workers, f"node1:{gpu} node2:{gpu}")
 
 
-def test_a_meeting_whose_port_is_taken(slurm, box):
+def test_a_rendezvous_whose_port_is_in_use(slurm, box):
     box.write(
-        "squat.py",
+        "hold_port.py",
         """
         import os, socket, subprocess, sys
         port = 20011 + int(os.environ["SLURM_JOB_ID"]) * 61 % 9371
@@ -135,13 +135,13 @@ def test_a_meeting_whose_port_is_taken(slurm, box):
             sys.exit(subprocess.call(sys.argv[1:]))
         """,
     )
-    job = slurm.finished("-N2 --gres=gpu:1", "python squat.py gpulaunch worker.py")
+    job = slurm.finished("-N2 --gres=gpu:1", "python hold_port.py gpulaunch worker.py")
     assert layout(job.workers()) == ONE_EACH
 
 
 @pytest.mark.parametrize("tracking", ["cgroup"])
 def test_tasks_that_are_confined_to_their_gpu(slurm, box):
-    # The stand-in knows nothing of confinement, so each task is given a machine with one GPU.
+    # The stand-in driver does not simulate confinement, so each task is given a machine with one GPU.
     box.env.update(standin(gpus=1))
     step = "srun bash -c 'STANDIN_HOST=task$SLURM_PROCID exec gpulaunch worker.py'"
     workers = slurm.finished("-N2 --ntasks-per-node=2 --gpus-per-task=1", step).workers()
@@ -184,13 +184,13 @@ def test_a_job_submitted_from_a_step_of_another(slurm, box):
     ],
     ids=["torchrun", "accelerate", "rank-expanded-early", "fell-back-to-localhost"],
 )
-def test_the_peers_boilerplate(slurm, options, warning):
+def test_usual_torchrun_and_accelerate_options(slurm, options, warning):
     job = slurm.finished("-N2 --gres=gpu:1", f'srun bash -c "gpulaunch {options} worker.py reduce; exit"')
     assert_one_job(job.workers("reduced"), ONE_EACH)
     assert warning in job.log if warning else "slurm-" not in job.log
 
 
-def test_boilerplate_without_srun(slurm):
+def test_usual_torchrun_options_without_srun(slurm):
     options = f"--nnodes=2 --nproc_per_node=2 --node_rank=$SLURM_NODEID --master_addr={FIRST_NODE}"
     job = slurm.finished("-N2 --gres=gpu:2", f"gpulaunch {options} worker.py")
     assert layout(job.workers()) == TWO_BY_TWO
@@ -207,14 +207,14 @@ def test_a_step_needs_none_of_slurms_commands(slurm, box):
 def test_a_node_whose_name_does_not_resolve(slurm, box, step):
     slurm.run("scontrol update NodeName=node1 NodeAddr=10.77.0.1")
     box.write("hosts", "127.0.0.1 localhost\n")
-    # Only the launchers lose the name. They get this far in a mount namespace of their own.
-    forget = "unshare -m bash -c 'mount --bind hosts /etc/hosts && exec \"$@\"' -"
-    box.write("bin/srun", f'#!/bin/bash\nexec /usr/bin/srun "${{@:1:$#-4}}" {forget} "${{@:$#-3}}"', True)
+    # The name must fail to resolve only for the launchers, so they run in a separate mount namespace.
+    hide_names = "unshare -m bash -c 'mount --bind hosts /etc/hosts && exec \"$@\"' -"
+    box.write("bin/srun", f'#!/bin/bash\nexec /usr/bin/srun "${{@:1:$#-4}}" {hide_names} "${{@:$#-3}}"', True)
     job = slurm.finished("-N2 --gres=gpu:1", f"PATH=$PWD/bin:$PATH\n{step} gpulaunch -- python worker.py")
     assert job.workers()[1]["MASTER_ADDR"] == "10.77.0.1"
 
 
-def test_the_token_is_fresh_and_in_no_command_line(slurm, box):
+def test_the_token_is_new_and_in_no_command_line(slurm, box):
     job = slurm.batch("-N2 --gres=gpu:1", "GPULAUNCH_TOKEN=old exec gpulaunch -- python worker.py checkpoint")
     wait_until(lambda: len(job.workers()) == 2)
     tokens, lines = set(), []

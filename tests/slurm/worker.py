@@ -1,4 +1,4 @@
-"""A worker that writes down how far it got, as `PID.EVENT`. Its argument says what else it does."""
+"""A worker that records its progress in files named `PID.EVENT`. Its arguments name further actions."""
 
 import json
 import os
@@ -29,7 +29,7 @@ def reduce():
 
 def checkpoint():
     received = signal.sigwait(SIGNALS)
-    time.sleep(1)  # A checkpoint takes a while, which a kill would cut short.
+    time.sleep(1)  # A checkpoint takes time, and an early kill would interrupt it.
     record("saved", signal=received.name)
 
 

@@ -1,4 +1,4 @@
-//! Where rank 0 will host torch's store, in a job of one node.
+//! The address and port of torch's store, which rank 0 runs, in a single-node job.
 
 use std::io;
 
@@ -11,18 +11,19 @@ use crate::request::{Backend, RendezvousOptions};
 use crate::sys::port::Held;
 
 codes! {
-    /// `main_process_port` is taken, most likely by another job. On one machine nobody else needs to
-    /// know the port, so a free one is used, as under accelerate.
+    /// `main_process_port` is in use, most likely by another job. In a single-node job no other launcher
+    /// needs to know the port, so a free port is used, as accelerate does.
     PORT_REPLACED = "port-replaced", Host, Job;
 
-    /// No TCP port could be had for rank 0, on which the workers find each other. Ports below 1024
-    /// are for root alone. Name another, or none, so that a free one is chosen.
+    /// No TCP port could be bound for rank 0. The workers need this port to connect to each other. Only
+    /// root can bind ports below 1024. Give another port, or give no port so that a free port is chosen.
     NO_PORT = "port-unavailable", Host, Job;
 }
 
 const LOOPBACK: &str = "127.0.0.1";
 
-/// The port that the job names for its store. The other forms let torchrun choose one too.
+/// The port that the job names for its store. With the other rendezvous options, torchrun also chooses a
+/// free port.
 fn fixed_port(rendezvous: &RendezvousOptions) -> Option<&Sourced<u16>> {
     let is_static = rendezvous.backend == Backend::Static && rendezvous.standalone.is_none();
     rendezvous.port.as_ref().filter(|port| is_static && port.value != 0)
@@ -35,7 +36,7 @@ pub fn reserve(rendezvous: &RendezvousOptions) -> (Option<Held>, Option<Finding>
         Some((port, Err(error))) if error.kind() == io::ErrorKind::AddrInUse => {
             if rendezvous.port_is_a_preference {
                 let message =
-                    format!("port {}, from {}, is in use, so a free one is taken", port.value, port.source);
+                    format!("port {}, from {}, is in use, so a free port is used", port.value, port.source);
                 (Held::any(), Some(PORT_REPLACED.note(message, "").about(&port.source)))
             } else {
                 (Err(error), Some(port_taken(port, host::port_holder(port.value).as_ref())))
@@ -52,8 +53,8 @@ pub fn reserve(rendezvous: &RendezvousOptions) -> (Option<Held>, Option<Finding>
     (held.ok(), finding)
 }
 
-/// The closing connections of a job that has just ended do not stand in the way. Another launcher
-/// whose rank 0 does not listen yet does.
+/// Binds the port, even if a job that has just ended still has closing connections on it. Fails if another
+/// launcher has reserved the port for a rank 0 that does not listen yet.
 fn hold(port: u16) -> io::Result<Held> {
     Held::exactly(port)
         .or_else(|taken| if host::has_closing_connections(port) { Held::sharing(port) } else { Err(taken) })
@@ -61,7 +62,8 @@ fn hold(port: u16) -> io::Result<Held> {
 
 pub fn placement(rendezvous: &RendezvousOptions, workers: u32, held: Option<&Held>) -> Placement {
     let fixed = fixed_port(rendezvous);
-    // accelerate, for one machine, passes on the port alone. A config's address is often another machine's.
+    // For one machine, accelerate passes only the port. The address in a config often belongs to another
+    // machine.
     let address = rendezvous.host.as_ref().filter(|host| {
         fixed.is_some() && !rendezvous.port_is_a_preference && !matches!(host.source, Source::File { .. })
     });

@@ -1,4 +1,4 @@
-//! The GPUs that SLURM gave this launcher, against those that the driver shows.
+//! Compares the GPUs that SLURM granted to this launcher with the GPUs that the driver shows.
 
 use super::job::{Place, SlurmJob};
 use crate::facts::gpu::{Driver, Gpus};
@@ -12,23 +12,24 @@ use crate::text::join;
 
 codes! {
     /// `CUDA_VISIBLE_DEVICES` holds the host's indices, but the container has only the job's GPUs and
-    /// numbers them from 0. They are the same GPUs, so the workers get the mask that reaches them.
+    /// numbers them from 0. They are the same GPUs, so the workers get a mask with the container's indices.
     RENUMBERED = "slurm-gpus-renumbered", Gpus, Job;
 
-    /// SLURM set no `CUDA_VISIBLE_DEVICES`, as with `--gpu-bind=none`, and the node shows more GPUs than it
-    /// granted. The workers get a mask of the granted ones. Where SLURM does not say which those are, this
-    /// is a warning, since the first ones may be another job's: allocate with `--gpus-per-node`.
+    /// SLURM set no `CUDA_VISIBLE_DEVICES`, for example because of `--gpu-bind=none`, and the node shows
+    /// more GPUs than SLURM granted. The workers get a mask of the granted GPUs. If SLURM does not report
+    /// which GPUs it granted, the first GPUs are used. That is a warning, because they may belong to
+    /// another job: allocate with `--gpus-per-node`.
     UNMASKED = "slurm-gpus-unmasked", Gpus, Job;
 }
 
 impl Grant {
-    /// `None` where the job has no GPU here, wants none, or SLURM does not say.
+    /// `None` if the job has no GPU on this node, runs on CPUs, or SLURM does not report its GPUs.
     pub(super) fn of(request: &Request, slurm: &SlurmJob) -> Option<Self> {
         let on_node = slurm.gpus_on_node.filter(|gpus| *gpus > 0 && request.shape.cpu.is_none())?;
         let indices: Option<Vec<_>> = slurm.gpu_ids.iter().map(|id| id.parse().ok()).collect();
         let indices = indices.filter(|indices| indices.len() == on_node as usize);
-        let Some(in_force) = request.shape.mask.as_ref().map(|mask| &mask.value) else {
-            // Some sites confine each task and set no mask.
+        let Some(current_mask) = request.shape.mask.as_ref().map(|mask| &mask.value) else {
+            // Some clusters restrict each task to its GPUs and set no mask.
             let visible = match &slurm.place {
                 Place::Task(step) if step.gpu_binding.is_some() => (on_node / step.tasks_here()).max(1),
                 _ => on_node,
@@ -38,22 +39,22 @@ impl Grant {
                 visible,
                 is_bound: visible < on_node,
                 indices,
-                mask_is_sound: true,
+                mask_is_valid: true,
             });
         };
-        let named = u32::try_from(mask::meant(in_force).len()).unwrap_or(u32::MAX);
-        if named == 0 || mask::hides_on_purpose(in_force) {
+        let named = u32::try_from(mask::meant(current_mask).len()).unwrap_or(u32::MAX);
+        if named == 0 || mask::hides_on_purpose(current_mask) {
             return None;
         }
-        let reading = mask::read(in_force);
+        let reading = mask::read(current_mask);
         let is_granted = |entry: &Entry| match entry {
             Entry::Index(index) => {
                 *index < on_node || slurm.gpu_ids.is_empty() || slurm.gpu_ids.contains(&index.to_string())
             }
             Entry::Uuid(_) => true,
         };
-        let is_inherited = request.environment.get(mask::VARIABLE).as_ref() == Some(in_force);
-        let mask_is_sound = is_inherited
+        let is_inherited = request.environment.get(mask::VARIABLE).as_ref() == Some(current_mask);
+        let mask_is_valid = is_inherited
             && named <= on_node
             && reading.skipped.is_none()
             && mask::first_repeat(&reading.entries).is_none()
@@ -63,15 +64,15 @@ impl Grant {
             visible: named.min(on_node),
             is_bound: is_inherited && named < on_node,
             indices,
-            mask_is_sound,
+            mask_is_valid,
         })
     }
 }
 
-/// A mask that leads to exactly the granted GPUs, if SLURM's own does not.
+/// A mask that selects exactly the granted GPUs, if SLURM's mask does not.
 pub fn correct_mask(grant: &Grant, mask: Option<&Sourced<String>>, gpus: &Gpus) -> Option<MaskCorrection> {
     match mask {
-        _ if !grant.mask_is_sound => None,
+        _ if !grant.mask_is_valid => None,
         Some(mask) => number_from_zero(grant.visible, mask, gpus),
         None => limit_to_grant(grant, gpus),
     }
@@ -102,7 +103,7 @@ fn limit_to_grant(grant: &Grant, gpus: &Gpus) -> Option<MaskCorrection> {
     let finding = match grant.indices {
         Some(_) => UNMASKED.note(format!("{message}: using {chosen}"), ""),
         None => UNMASKED.warning(
-            format!("{message}: using {chosen}, which may be another job's"),
+            format!("{message}: using {chosen}, which may belong to another job"),
             "allocate with `--gpus-per-node`, and leave out `--gpu-bind`",
         ),
     };
@@ -122,7 +123,7 @@ mod tests {
         Driver::Ready { devices: vec![Device::default(); count as usize] }
     }
 
-    /// The mask that the workers get and the node's shortfall, on a machine that shows `present` GPUs.
+    /// The mask that the workers get and the result of `shortfall`, on a machine that has `present` GPUs.
     fn probed(words: &str, present: u32) -> (String, Option<(u32, u32)>) {
         let job = SampleLaunch::new(BATCH, &format!("SLURM_JOB_NODELIST=node1 {words}"));
         let (assignment, given) = (job.assign(), job.request.shape.mask.unwrap());
@@ -156,7 +157,7 @@ mod tests {
     }
 
     #[test]
-    fn without_a_mask_the_workers_keep_to_the_grant() {
+    fn without_a_mask_the_workers_get_only_the_granted_gpus() {
         for (ids, present, expected) in [
             ("2,3", 4, Some(("2,3", Severity::Note))),
             ("", 4, Some(("0,1", Severity::Warning))),
@@ -176,7 +177,7 @@ mod tests {
     }
 
     #[test]
-    fn a_mask_that_the_job_got_wrong_is_neither_blamed_on_the_node_nor_corrected() {
+    fn a_wrong_mask_from_the_job_is_not_a_node_fault_and_is_not_corrected() {
         for mask in ["0,1,2,3,4,5,6,7", "4,5,6,7", "5", "0;1", "0,0", "[0,1]"] {
             assert_eq!(probed(&format!("CUDA_VISIBLE_DEVICES={mask}"), 4), (mask.into(), None));
         }

@@ -1,7 +1,8 @@
 //! SLURM as a placer and as a scheduler.
 //!
-//! [`job`] reads what SLURM tells us. [`script`] assigns the role of the only launcher in an allocation, and
-//! [`step`] that of a task of `srun`. [`commands`] runs `srun`, `scontrol` and `scancel`.
+//! [`job`] reads SLURM's description of the job. [`script`] assigns the role of the only launcher in an
+//! allocation, and [`step`] assigns the role of a task of `srun`. [`commands`] runs `srun`, `scontrol` and
+//! `scancel`.
 
 mod commands;
 mod grant;

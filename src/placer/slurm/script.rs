@@ -1,7 +1,7 @@
-//! The part of the only launcher in an allocation: in a batch script or an interactive shell.
+//! The assignment of the only launcher in an allocation: in a batch script or an interactive shell.
 
 use super::job::{Place, SlurmJob, same_host};
-use super::nodes::{self, Asked};
+use super::nodes::{self, NodeComparison};
 use crate::model::finding::{Finding, codes};
 use crate::model::mask;
 use crate::model::source::Source;
@@ -11,47 +11,49 @@ use crate::request::{Persona, Request};
 use crate::text::{count, join};
 
 codes! {
-    /// The job has several nodes, but this launcher runs on one and does not call `srun`, because of
+    /// The job has several nodes, but this launcher runs on one node and does not call `srun`, because of
     /// `--no-srun` or because it was started as `torchrun` or `accelerate`. Unless something else starts
-    /// the other launchers, it waits in vain. Put `srun` in front of the command.
+    /// the other launchers, the rendezvous times out. Put `srun` in front of the command.
     NO_SRUN = "slurm-no-srun", Cluster, Job;
 
-    /// This job was submitted from inside another, and inherited variables that describe that one.
-    /// gpulaunch goes by the present job, but `srun` and your own script may not. Unset the `SLURM_*`
-    /// variables before you call `sbatch`, or submit with `--export=NONE`.
+    /// This job was submitted from inside another job, and inherited variables that describe the other job.
+    /// gpulaunch ignores them, but `srun` and your own script may use them. Unset the `SLURM_*` variables
+    /// before you call `sbatch`, or submit with `--export=NONE`.
     STALE = "slurm-stale-variables", Cluster, Job;
 
-    /// The script narrowed `CUDA_VISIBLE_DEVICES`, but `srun` sets it afresh on every node, so all of the
-    /// job's GPUs are used. To use fewer, give `--nproc-per-node` or allocate fewer.
+    /// The script removed GPUs from `CUDA_VISIBLE_DEVICES`, but `srun` sets the variable again on every
+    /// node, so all of the job's GPUs are used. To use fewer, give `--nproc-per-node` or allocate fewer.
     MASK_RESET = "slurm-mask-reset", Shape, Job;
 
     /// The config or an argument is a pipe of this shell, such as `<(command)` or `/dev/stdin`. gpulaunch
     /// runs its command line again on each node through `srun`, where that pipe does not exist. Write
-    /// the text to a file that every node can read, and name that.
+    /// the text to a file that every node can read, and pass that file.
     LOCAL_PIPE = "slurm-local-pipe", Cluster, Job;
 }
 
 pub fn assign(request: &Request, slurm: &SlurmJob, host_name: &str) -> Assignment {
     let given = u32::try_from(slurm.hosts.len()).unwrap_or(u32::MAX);
     let job = format!("SLURM job {}", slurm.job_id);
-    let on = |nodes| placed(request, slurm, host_name, nodes);
-    let assignment = match nodes::asked(request, given, &job) {
-        Asked::All => on(given),
-        Asked::Fitted(note) => on(given).fitted().with(note),
-        Asked::Fewer { nodes, by } => {
+    let on = |nodes| assign_on_nodes(request, slurm, host_name, nodes);
+    let assignment = match nodes::compare(request, given, &job) {
+        NodeComparison::All => on(given),
+        NodeComparison::Fitted(note) => on(given).fitted().with(note),
+        NodeComparison::Fewer { nodes, by } => {
             let message = format!("{by} asks for {}, but {job} has {given}", count(nodes, "node"));
             on(nodes).with(nodes::unused(request, &by, message))
         }
-        Asked::More(error) => nodes::beyond(request).unwrap_or_else(|| on(given).fitted()).with(error),
+        NodeComparison::More(error) => {
+            nodes::outside_allocation(request).unwrap_or_else(|| on(given).fitted()).with(error)
+        }
     };
     assignment.with(stale(slurm)).with(other_components(request))
 }
 
-/// Our part in a job on the first `nodes` nodes.
-fn placed(request: &Request, slurm: &SlurmJob, host_name: &str, nodes: u32) -> Assignment {
+/// This launcher's assignment in a job on the first `nodes` nodes.
+fn assign_on_nodes(request: &Request, slurm: &SlurmJob, host_name: &str, nodes: u32) -> Assignment {
     let hosts = &slurm.hosts[..nodes as usize];
     let is_here = match slurm.place {
-        // Even on the job's own node, only a step is told which GPUs are the job's.
+        // Even on the job's own node, SLURM reports the job's GPUs only to a step.
         Place::Login { has_srun } => !has_srun && same_host(&hosts[0], host_name),
         _ => true,
     };
@@ -70,10 +72,10 @@ fn placed(request: &Request, slurm: &SlurmJob, host_name: &str, nodes: u32) -> A
         }
     };
     let assignment = flags::assign(request);
-    let hint = format!("put {} in front of the command", nodes::srun_a_node(hosts.len()));
+    let hint = format!("put {} in front of the command", nodes::srun_one_task_per_node(hosts.len()));
     let finding = if assignment.role == Role::SingleNode {
         let message =
-            format!("the job runs on {host_name} alone, not on SLURM's {}: {reason}", count(nodes, "node"));
+            format!("the job runs only on {host_name}, not on SLURM's {}: {reason}", count(nodes, "node"));
         nodes::UNUSED.note(message, hint)
     } else {
         NO_SRUN.warning(format!("the job has {nodes} nodes, but only this one is started: {reason}"), hint)
@@ -81,7 +83,7 @@ fn placed(request: &Request, slurm: &SlurmJob, host_name: &str, nodes: u32) -> A
     assignment.with(finding)
 }
 
-/// `srun` passes on no open file, and our step's standard input is empty.
+/// `srun` does not pass open files to its tasks, and the standard input of our step is empty.
 fn local_pipe(request: &Request) -> Option<Finding> {
     let descriptor = |path: &str| match path {
         "/dev/stdin" => Some(0),
@@ -93,8 +95,8 @@ fn local_pipe(request: &Request) -> Option<Finding> {
         .filter(|path| descriptor(path).is_some())
         .or_else(|| values.find(|path| descriptor(path).is_some_and(|number| number > 2)))?;
     let message =
-        format!("{path} is open in this shell only, so what `srun` starts on the nodes cannot read it");
-    Some(LOCAL_PIPE.error(message, "write the text to a file that every node can read, and name that"))
+        format!("{path} is open in this shell only, so the launchers that `srun` starts cannot read it");
+    Some(LOCAL_PIPE.error(message, "write the text to a file that every node can read, and pass that file"))
 }
 
 fn mask_reset(request: &Request, slurm: &SlurmJob) -> Option<Finding> {
@@ -117,8 +119,10 @@ fn other_components(request: &Request) -> Option<Finding> {
 fn stale(slurm: &SlurmJob) -> Option<Finding> {
     let first = slurm.stale.first()?;
     let names = join(&slurm.stale, ", ");
-    let message =
-        format!("ignoring what job {} inherited from the job that submitted it: {names}", slurm.job_id);
+    let message = format!(
+        "ignoring the variables that job {} inherited from the job that submitted it: {names}",
+        slurm.job_id
+    );
     Some(STALE.note(message, "").about(&Source::variable(first)))
 }
 
@@ -162,7 +166,7 @@ mod tests {
     }
 
     #[test]
-    fn asking_for_less_is_honoured() {
+    fn a_request_for_less_than_the_allocation_is_followed() {
         assert_assignments(
             BATCH,
             &[
@@ -198,7 +202,7 @@ mod tests {
     }
 
     #[test]
-    fn a_peers_name_or_no_srun_stays_on_this_node() {
+    fn srun_is_not_called_as_torchrun_or_with_no_srun() {
         assert_assignments(
             BATCH,
             &[

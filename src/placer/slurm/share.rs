@@ -1,7 +1,7 @@
-//! How the tasks of a step divide a node's GPUs and the workers that were asked for.
+//! How the tasks of a step divide a node's GPUs and the requested workers.
 
 use super::job::{SlurmJob, SlurmStep};
-use super::nodes::{FITTED, UNUSED, srun_a_node};
+use super::nodes::{FITTED, UNUSED, srun_one_task_per_node};
 use crate::model::finding::{Finding, codes};
 use crate::model::source::{Source, Sourced};
 use crate::placer::assignment::{Assignment, GpuShare, Grant};
@@ -9,43 +9,44 @@ use crate::request::{Request, Workers};
 use crate::text::count;
 
 codes! {
-    /// The tasks of `srun` would start more workers than SLURM allocated GPUs. Either `srun` or the
-    /// launcher should fan out, not both: run one task a node, or one task a GPU, and leave the number of
-    /// workers to gpulaunch. Given only `--ntasks`, SLURM fills the first node first: use `--ntasks-per-node`.
+    /// The tasks of `srun` would start more workers than SLURM allocated GPUs. Only one of `srun` and the
+    /// launcher should start several processes on a node. Run one task per node or one task per GPU, and
+    /// let gpulaunch choose the number of workers. With only `--ntasks`, SLURM fills the first node first:
+    /// use `--ntasks-per-node`.
     OVERSUBSCRIBED = "slurm-too-many-workers", Shape, Job;
 
-    /// `srun` started several tasks on a node, and each was told to start the whole node's workers.
-    /// torchrun would put several on each GPU. gpulaunch starts that many on the node, shared among
-    /// the tasks. Use `--ntasks-per-node=1`, or remove `--nproc-per-node`.
+    /// `srun` started several tasks on a node, and the options ask each task to start the workers of the
+    /// whole node. torchrun would put several workers on each GPU. gpulaunch starts the requested number
+    /// once on the node, divided among the tasks. Use `--ntasks-per-node=1`, or remove `--nproc-per-node`.
     DOUBLE_FAN_OUT = "slurm-double-fan-out", Shape, Job;
 
-    /// `--gpus-per-task` or `--gpu-bind` hides the node's other GPUs from each task. NCCL may then not
-    /// use NVLink between them, and since `LOCAL_RANK` starts at 0 in every task, each looks like its
-    /// node's main process. Allocate with `--gpus-per-node` instead, and leave out `--gpu-bind`.
+    /// `--gpus-per-task` or `--gpu-bind` hides the node's other GPUs from each task. NCCL may then be
+    /// unable to use NVLink between them. Also, `LOCAL_RANK` starts at 0 in every task, so each task acts
+    /// as its node's main process. Allocate with `--gpus-per-node` instead, and remove `--gpu-bind`.
     GPUS_BOUND = "slurm-gpus-bound", Shape, Job;
 }
 
-fn one_task_a_node(step: &SlurmStep) -> String {
-    format!("use {}", srun_a_node(step.hosts.len()))
+fn one_task_per_node_hint(step: &SlurmStep) -> String {
+    format!("use {}", srun_one_task_per_node(step.hosts.len()))
 }
 
 /// The tasks that form the job.
 #[derive(Clone, Copy)]
-pub struct Tasks {
+pub struct JobTasks {
     pub launchers: u32,
-    /// Our number among them.
-    pub place: u32,
+    /// This launcher's rank among them.
+    pub rank: u32,
     /// How many are on this node.
     pub here: u32,
 }
 
-/// Gives `part` its gpu_share and its own number of workers.
+/// Sets this launcher's share of the GPUs and its number of workers in `assignment`.
 pub fn divide(
     assignment: Assignment,
     request: &Request,
     slurm: &SlurmJob,
     step: &SlurmStep,
-    job_tasks: Tasks,
+    job_tasks: JobTasks,
 ) -> Assignment {
     if job_tasks.launchers == 1 {
         return assignment;
@@ -63,23 +64,27 @@ pub fn divide(
         .as_ref()
         .is_none_or(|workers| matches!(workers.value, Workers::PerGpu | Workers::Auto));
     let tasks_and_gpus = format!("{} tasks of `srun` share {}", gpu_share.of, count(grant.visible, "GPU"));
-    let uneven = if gpu_share.of > grant.visible {
-        let is_lopsided = step.tasks.iter().any(|tasks| *tasks < job_tasks.here);
-        let cause = if is_lopsided { ", as SLURM spread the tasks unevenly over the nodes" } else { "" };
-        let hint = format!(
-            "{}, or allocate with `--ntasks-per-node={}` and no `--ntasks`",
-            one_task_a_node(step),
-            grant.on_node
-        );
-        Some(OVERSUBSCRIBED.error(tasks_and_gpus + cause, hint).about(&Source::Slurm))
-    } else if follows_gpus && grant.visible % gpu_share.of != 0 {
-        Some(UNUSED.note(format!("{tasks_and_gpus}, which they cannot divide evenly"), one_task_a_node(step)))
-    } else {
-        None
-    };
+    let uneven =
+        if gpu_share.of > grant.visible {
+            let is_uneven = step.tasks.iter().any(|tasks| *tasks < job_tasks.here);
+            let cause = if is_uneven { ", as SLURM spread the tasks unevenly over the nodes" } else { "" };
+            let hint = format!(
+                "{}, or allocate with `--ntasks-per-node={}` and no `--ntasks`",
+                one_task_per_node_hint(step),
+                grant.on_node
+            );
+            Some(OVERSUBSCRIBED.error(tasks_and_gpus + cause, hint).about(&Source::Slurm))
+        } else if follows_gpus && grant.visible % gpu_share.of != 0 {
+            Some(UNUSED.note(
+                format!("{tasks_and_gpus}, which they cannot divide evenly"),
+                one_task_per_node_hint(step),
+            ))
+        } else {
+            None
+        };
     let bound = (job_tasks.here > 1 && grant.is_bound).then(|| {
         let message = format!(
-            "each task sees only {} of its node's {} GPUs, so NCCL may lose NVLink and every task looks like \
+            "each task sees only {} of its node's {} GPUs, so NCCL may not use NVLink and every task acts as \
              its node's main process",
             grant.visible, grant.on_node
         );
@@ -90,8 +95,13 @@ pub fn divide(
     assignment.with(uneven).with(bound)
 }
 
-/// Refuses separate jobs that would each fill the same GPUs.
-pub fn crowded_jobs(request: &Request, slurm: &SlurmJob, step: &SlurmStep, by: &Source) -> Option<Finding> {
+/// Refuses separate jobs that together would start too many workers on the same GPUs.
+pub fn oversubscribed_jobs(
+    request: &Request,
+    slurm: &SlurmJob,
+    step: &SlurmStep,
+    by: &Source,
+) -> Option<Finding> {
     let grant = Grant::of(request, slurm).filter(|_| request.shape.unranked.is_none())?;
     let each = match request.shape.workers.as_ref().map(|workers| workers.value) {
         Some(Workers::PerNode(each) | Workers::Total(each)) => each,
@@ -105,7 +115,7 @@ pub fn crowded_jobs(request: &Request, slurm: &SlurmJob, step: &SlurmStep, by: &
              separate jobs",
             count(grant.visible, "GPU")
         );
-        OVERSUBSCRIBED.error(message, one_task_a_node(step)).about(by)
+        OVERSUBSCRIBED.error(message, one_task_per_node_hint(step)).about(by)
     })
 }
 
@@ -114,7 +124,8 @@ fn gpu_share(grant: Option<&Grant>, step: &SlurmStep, here: u32) -> GpuShare {
         return GpuShare { index: step.local_task, of: here };
     };
     let of = (here.saturating_mul(grant.visible) / grant.on_node).max(1);
-    // Tasks take the masks of a list in turn. Otherwise neighbouring tasks get the same GPUs.
+    // The masks of a list are assigned to the tasks round-robin. Without a list, consecutive tasks get the
+    // same GPUs.
     let masks = step.gpu_binding.as_deref().and_then(|binding| binding.split_once("mask_gpu:"));
     let masks: Vec<_> = masks.iter().flat_map(|(_, masks)| masks.split(',')).collect();
     let task = step.local_task as usize;
@@ -125,32 +136,32 @@ fn gpu_share(grant: Option<&Grant>, step: &SlurmStep, here: u32) -> GpuShare {
     GpuShare { index: (before % of as usize) as u32, of }
 }
 
-/// This launcher's part of the workers that were asked for. `None` is one a GPU.
+/// This launcher's share of the requested workers. `None` means one worker per GPU.
 fn own_workers(
     asked: Sourced<Workers>,
     request: &Request,
     slurm: &SlurmJob,
     step: &SlurmStep,
-    job_tasks: Tasks,
+    job_tasks: JobTasks,
     grant: Option<&Grant>,
 ) -> (Option<Sourced<Workers>>, Option<Finding>) {
     let source = &asked.source;
     let own = |each| Some(source.clone().gave(Workers::PerNode(each)));
-    let too_many = |each: u32, both_sides: String| {
+    let too_many = |each: u32, message: String| {
         let finding = if request.shape.fit {
-            FITTED.note(format!("{both_sides}: starting one a GPU"), "")
+            FITTED.note(format!("{message}: starting one worker per GPU"), "")
         } else {
-            OVERSUBSCRIBED.error(both_sides, "add `--fit` to start one worker a GPU")
+            OVERSUBSCRIBED.error(message, "add `--fit` to start one worker per GPU")
         };
-        let is_let_through = request.preflight.policy.allow.contains(&finding.code) && !request.shape.fit;
-        (own(each).filter(|_| is_let_through), Some(finding.about(source)))
+        let is_allowed = request.preflight.policy.allow.contains(&finding.code) && !request.shape.fit;
+        (own(each).filter(|_| is_allowed), Some(finding.about(source)))
     };
     let on_node = grant.map(|grant| grant.on_node);
-    let outgrown = |each: u32| on_node.filter(|gpus| each.saturating_mul(job_tasks.here) > *gpus);
+    let gpus_if_too_few = |each: u32| on_node.filter(|gpus| each.saturating_mul(job_tasks.here) > *gpus);
     match asked.value {
         Workers::Total(total) => {
-            let each = total / job_tasks.launchers + u32::from(job_tasks.place < total % job_tasks.launchers);
-            match (slurm.gpus_in_all.filter(|_| grant.is_some()), outgrown(each)) {
+            let each = total / job_tasks.launchers + u32::from(job_tasks.rank < total % job_tasks.launchers);
+            match (slurm.gpus_in_all.filter(|_| grant.is_some()), gpus_if_too_few(each)) {
                 (Some(gpus), _) if total == gpus => (None, None),
                 (Some(gpus), _) if total > gpus => too_many(
                     each,
@@ -167,7 +178,7 @@ fn own_workers(
                 _ => (own(each), None),
             }
         }
-        Workers::PerNode(each) => match outgrown(each) {
+        Workers::PerNode(each) => match gpus_if_too_few(each) {
             Some(gpus) if each > gpus => too_many(
                 each,
                 format!(
@@ -183,7 +194,7 @@ fn own_workers(
                 );
                 (
                     own(each / job_tasks.here),
-                    Some(DOUBLE_FAN_OUT.warning(message, one_task_a_node(step)).about(source)),
+                    Some(DOUBLE_FAN_OUT.warning(message, one_task_per_node_hint(step)).about(source)),
                 )
             }
             Some(gpus) if job_tasks.here <= gpus => too_many(
@@ -250,7 +261,7 @@ mod tests {
     }
 
     #[test]
-    fn srun_and_the_launcher_never_both_fan_out() {
+    fn several_tasks_on_a_node_do_not_multiply_the_workers() {
         assert_assignments(
             &third_task(),
             &[

@@ -1,10 +1,10 @@
-//! The part of a launcher that `srun` started: SLURM numbers the launchers and says where they meet.
+//! The assignment of a launcher that `srun` started. SLURM gives the ranks and the rendezvous address.
 
 use std::iter;
 
 use super::job::{SlurmJob, SlurmStep, same_host};
-use super::nodes::{self, Asked};
-use super::share::{self, Tasks};
+use super::nodes::{self, NodeComparison};
+use super::share::{self, JobTasks};
 use crate::model::finding::{Finding, codes};
 use crate::model::source::{Source, Sourced};
 use crate::placer::assignment::{Assignment, PlacerProperties, RendezvousPlan, Role};
@@ -13,18 +13,19 @@ use crate::request::{Backend, NodeRange, Request, Workers};
 use crate::text::count;
 
 codes! {
-    /// The node rank that was given is not the one that SLURM gave this node, and SLURM's is used.
-    /// Usually the batch shell expanded `$SLURM_NODEID` before `srun` ran, so every node claims rank 0.
-    /// Under `srun` the option is not needed: remove it.
+    /// The given node rank differs from the rank that SLURM gave this node, so SLURM's rank is used.
+    /// Usually the batch shell expanded `$SLURM_NODEID` before `srun` ran, so every node got rank 0. Under
+    /// `srun` the option is not needed: remove it.
     RANK_REPLACED = "slurm-rank-replaced", Cluster, Job;
 
-    /// The address that was given cannot bring the nodes together, and the step's first node is used.
-    /// Scripts fall back to `localhost` where a container has no `scontrol`, and `$(hostname)` differs
-    /// on every node. Under `srun` the option is not needed: remove it.
+    /// The given address cannot work for the rendezvous, so the step's first node is used. Common causes: a
+    /// script uses `localhost` because its container has no `scontrol`, or it uses `$(hostname)`, which
+    /// differs on every node. Under `srun` the option is not needed: remove it.
     ADDRESS_REPLACED = "slurm-address-replaced", Cluster, Job;
 }
 
-/// Ports that we choose lie below torchrun's defaults and the kernel's own range. Their number is prime.
+/// The ports that we choose are below torchrun's defaults and the kernel's ephemeral range. The number of
+/// these ports is prime.
 const FIRST_PORT: u16 = 20011;
 const PORTS: u16 = 9371;
 const SPARE_PORTS: usize = 3;
@@ -33,31 +34,33 @@ pub fn assign(request: &Request, slurm: &SlurmJob, step: &SlurmStep) -> Assignme
     let given = u32::try_from(step.hosts.len()).unwrap_or(u32::MAX);
     let tasks: u32 = step.tasks.iter().sum();
     let name = format!("SLURM step {}.{}", slurm.job_id, step.id);
-    let least = request.shape.nodes.as_ref().map_or(1, |nodes| nodes.value.min);
-    let on = |nodes| joined(Assignment::single_node(request), request, slurm, step, nodes);
-    let fitted = || joined(Assignment::single_node(request).fitted(), request, slurm, step, given);
+    let min_nodes = request.shape.nodes.as_ref().map_or(1, |nodes| nodes.value.min);
+    let on = |nodes| one_job(Assignment::single_node(request), request, slurm, step, nodes);
+    let fitted = || one_job(Assignment::single_node(request).fitted(), request, slurm, step, given);
 
-    // On one node a config's `num_machines: 1` only agrees with SLURM.
-    let single = nodes::single(request).filter(|by| !matches!(by, Source::File { .. }));
+    // On one node, `num_machines: 1` in a config matches the allocation. It does not ask for separate jobs.
+    let single = nodes::single_node_source(request).filter(|by| !matches!(by, Source::File { .. }));
     if let Some(by) = single.or(request.shape.unranked.as_ref()) {
-        return separate(request, slurm, step, by);
+        return separate_jobs(request, slurm, step, by);
     }
-    match nodes::asked(request, given, &name) {
-        Asked::All => on(given),
+    match nodes::compare(request, given, &name) {
+        NodeComparison::All => on(given),
         // `--nnodes $SLURM_NTASKS` counts launchers.
-        Asked::More(_) | Asked::Fitted(_) if least == tasks => on(given),
-        // One `srun` for each node, with the options that bring them together.
-        Asked::More(_) if tasks == 1 && least as usize <= slurm.hosts.len() => flags::assign(request),
-        Asked::More(error) => nodes::beyond(request).unwrap_or_else(fitted).with(error),
-        Asked::Fitted(note) => fitted().with((!step.dispatched).then_some(note)),
-        Asked::Fewer { nodes: 1, by } => separate(request, slurm, step, &by),
-        // A further group of nodes, with an endpoint of its own.
-        Asked::Fewer { nodes, .. }
+        NodeComparison::More(_) | NodeComparison::Fitted(_) if min_nodes == tasks => on(given),
+        // The script runs a separate `srun` for each node, and the options describe the rendezvous.
+        NodeComparison::More(_) if tasks == 1 && min_nodes as usize <= slurm.hosts.len() => {
+            flags::assign(request)
+        }
+        NodeComparison::More(error) => nodes::outside_allocation(request).unwrap_or_else(fitted).with(error),
+        NodeComparison::Fitted(note) => fitted().with((!step.dispatched).then_some(note)),
+        NodeComparison::Fewer { nodes: 1, by } => separate_jobs(request, slurm, step, &by),
+        // The address names a node after the first `nodes` nodes, so another group has its own rendezvous.
+        NodeComparison::Fewer { nodes, .. }
             if named_node(request, step).is_some_and(|node| node >= nodes as usize) =>
         {
             flags::assign(request)
         }
-        Asked::Fewer { nodes, by } => {
+        NodeComparison::Fewer { nodes, by } => {
             let message =
                 format!("{by} asks for {nodes} nodes, so the rest of the {given} in {name} stay idle");
             on(nodes).with(nodes::unused(request, &by, message))
@@ -65,13 +68,13 @@ pub fn assign(request: &Request, slurm: &SlurmJob, step: &SlurmStep) -> Assignme
     }
 }
 
-/// Every task runs a job of its own, as it would under the peers.
-fn separate(request: &Request, slurm: &SlurmJob, step: &SlurmStep, by: &Source) -> Assignment {
+/// Every task runs a separate job, as it would under torchrun and accelerate.
+fn separate_jobs(request: &Request, slurm: &SlurmJob, step: &SlurmStep, by: &Source) -> Assignment {
     let tasks: u32 = step.tasks.iter().sum();
     if tasks == 1 {
         return Assignment::single_node(request);
     }
-    if let Some(error) = share::crowded_jobs(request, slurm, step, by) {
+    if let Some(error) = share::oversubscribed_jobs(request, slurm, step, by) {
         return Assignment::single_node(request).with(error);
     }
     let message = format!("the {tasks} tasks of `srun` run separate jobs, because of {by}");
@@ -79,7 +82,7 @@ fn separate(request: &Request, slurm: &SlurmJob, step: &SlurmStep, by: &Source) 
 }
 
 /// The tasks on the first `nodes` nodes form one job.
-fn joined(
+fn one_job(
     assignment: Assignment,
     request: &Request,
     slurm: &SlurmJob,
@@ -108,11 +111,11 @@ fn joined(
     let launchers = u32::try_from(hosts.len()).unwrap_or(u32::MAX);
     let first_here: u32 = step.tasks[..step.node].iter().sum();
     let is_whole_step = launchers == step.tasks.iter().sum::<u32>();
-    let place = if is_whole_step { step.task } else { first_here + step.local_task };
-    if place >= launchers {
+    let rank = if is_whole_step { step.task } else { first_here + step.local_task };
+    if rank >= launchers {
         return Assignment { role: Role::Idle, ..assignment };
     }
-    let job_tasks = Tasks { launchers, place, here: step.tasks_here().min(launchers - first_here) };
+    let job_tasks = JobTasks { launchers, rank, here: step.tasks_here().min(launchers - first_here) };
     let assignment = share::divide(assignment, request, slurm, step, job_tasks);
     if launchers == 1 {
         return assignment;
@@ -129,17 +132,17 @@ fn joined(
         port: given_port.unwrap_or(Source::Slurm.gave(port)),
         job_key: format!("slurm-{}.{}-{}", slurm.job_id, step.id, slurm.restarts),
         run_id: request.rendezvous.run_id.clone().unwrap_or_else(|| slurm.job_id.clone()),
-        rank: Some(Source::Slurm.gave(place)),
+        rank: Some(Source::Slurm.gave(rank)),
         expected_hosts: if step.in_blocks || !is_whole_step { hosts } else { Vec::new() },
         placer: PlacerProperties::SRUN,
-        is_coordinator: Some(place == 0),
+        is_coordinator: Some(rank == 0),
         ..options
     };
     let assignment = Assignment { role: Role::MultiNode(Box::new(plan)), nodes, ..assignment };
     assignment.with(address_replaced).with(rank_replaced(request, step))
 }
 
-/// The same on every node, and different for the jobs and steps that are likely to share one.
+/// The ports are the same on every node, and differ between jobs and steps that are likely to share a node.
 fn ports(slurm: &SlurmJob, step: &SlurmStep) -> [u16; 1 + SPARE_PORTS] {
     let job: u64 = slurm.job_id.parse().unwrap_or_default();
     let seed = job * 61 + u64::from(step.id) + u64::from(slurm.restarts) * 1009;
@@ -152,22 +155,25 @@ fn named_node(request: &Request, step: &SlurmStep) -> Option<usize> {
     step.hosts.iter().position(|host| same_host(host, &given.value))
 }
 
-/// An address that was given is kept where it can work, since it may choose the faster network.
+/// A given address is kept if it can work, because it may select a faster network.
 fn rendezvous_host(request: &Request, step: &SlurmStep) -> (Sourced<String>, Option<Finding>) {
     let is_one_node = step.hosts.len() == 1;
     let first = if is_one_node { "127.0.0.1" } else { step.first_address.as_ref().unwrap_or(&step.hosts[0]) };
     let ours = Source::Slurm.gave(first.to_owned());
     let Some(given) = &request.rendezvous.host else { return (ours, None) };
     let problem = match named_node(request, step) {
-        None if !is_one_node && flags::is_loopback(&given.value) => "which on every node means that node",
+        None if !is_one_node && flags::is_loopback(&given.value) => "which is a loopback address",
         None => return (given.clone(), None),
         Some(0) if step.first_address.is_none() => return (given.clone(), None),
         Some(0) => return (ours, None),
-        // c10d may meet on any node, and promises no order.
+        // c10d allows the rendezvous on any node, and guarantees no order of the ranks.
         Some(_) if request.rendezvous.backend == Backend::C10d => return (ours, None),
         Some(_) => "which is not the first node",
     };
-    let message = format!("{} gives {}, {problem}: meeting on {}", given.source, given.value, step.hosts[0]);
+    let message = format!(
+        "{} gives {}, {problem}: using {} for the rendezvous",
+        given.source, given.value, step.hosts[0]
+    );
     (
         ours,
         Some(ADDRESS_REPLACED.warning(message, "remove the address: SLURM supplies it").about(&given.source)),
@@ -176,16 +182,16 @@ fn rendezvous_host(request: &Request, step: &SlurmStep) -> (Sourced<String>, Opt
 
 fn rank_replaced(request: &Request, step: &SlurmStep) -> Option<Finding> {
     // c10d ignores the rank, and a config that all nodes share cannot hold it.
-    let is_claim = |rank: &&Sourced<u32>| {
+    let is_used = |rank: &&Sourced<u32>| {
         request.rendezvous.backend == Backend::Static && !matches!(rank.source, Source::File { .. })
     };
-    let rank = request.shape.node_rank.as_ref().filter(is_claim)?;
+    let rank = request.shape.node_rank.as_ref().filter(is_used)?;
     if rank.value as usize == step.node || rank.value == step.task {
         return None;
     }
     let cause = if rank.value == 0 { ", as when `$SLURM_NODEID` is expanded before `srun` runs" } else { "" };
     let message = format!(
-        "{} is {} on a node that SLURM numbers otherwise{cause}: using SLURM's rank",
+        "{} is {} on a node that SLURM numbers differently{cause}: using SLURM's rank",
         rank.source, rank.value
     );
     Some(RANK_REPLACED.warning(message, "remove the rank: SLURM supplies it").about(&rank.source))
@@ -220,7 +226,7 @@ mod tests {
     }
 
     #[test]
-    fn boilerplate_that_went_wrong_is_replaced() {
+    fn a_wrong_rank_or_address_is_replaced() {
         assert_assignments(
             &second_node(),
             &[
@@ -245,7 +251,7 @@ mod tests {
     }
 
     #[test]
-    fn the_step_counts_and_not_the_job() {
+    fn the_nodes_of_the_step_are_used_and_not_all_nodes_of_the_job() {
         let one_task =
             "SLURM_NNODES=1 SLURM_STEP_NUM_NODES=1 SLURM_STEP_NODELIST=node2 SLURM_TASKS_PER_NODE=1
             SLURM_STEP_TASKS_PER_NODE=1";
@@ -286,7 +292,7 @@ mod tests {
     }
 
     #[test]
-    fn neighbouring_jobs_steps_and_restarts_meet_apart() {
+    fn consecutive_jobs_steps_and_restarts_get_different_ports_and_keys() {
         let (mut ports, mut keys) = (BTreeSet::new(), BTreeSet::new());
         for number in 0..16 * 8 * 3 {
             let (job, step, restarts) = (67_000_000 + number % 16, number / 16 % 8, number / 128);

@@ -1,4 +1,4 @@
-//! Gets a job away from nodes that failed pre-flight.
+//! Excludes the nodes that failed pre-flight from the next run of the job.
 
 use std::collections::BTreeSet;
 use std::thread;
@@ -13,13 +13,13 @@ use crate::request::Request;
 use crate::text::{count, join};
 
 codes! {
-    /// A node failed pre-flight through no fault of the job. Submit again with the `--exclude=` that is
+    /// A node failed pre-flight, and the job is not the cause. Submit again with the `--exclude=` that is
     /// shown, which keeps the nodes that the job already excluded, and tell the cluster's administrators.
     /// With `--requeue-bad-nodes N`, a batch job is requeued without those nodes, at most N times.
     BAD_NODE = "slurm-bad-node", Cluster, Node;
 }
 
-/// A requeue ends `srun` too, and with it the output that is still on its way to the job's log.
+/// A requeue also ends `srun`, and output that has not yet reached the job's log would be lost.
 const OUTPUT_DELAY: Duration = Duration::from_millis(300);
 
 pub fn after_node_fault(
@@ -36,26 +36,27 @@ fn advise(
     bad_hosts: &[String],
     job: Result<ControlRecord, String>,
 ) -> (Finding, Option<Requeue>) {
-    // Hosts come from other launchers, so only SLURM's own names go into a command.
+    // The host names come from other launchers, so only the names in SLURM's node list are put into a
+    // command.
     let bad: BTreeSet<_> = bad_hosts.iter().filter_map(|host| slurm.name_of(host)).collect();
     if bad.is_empty() {
-        return (BAD_NODE.note("a node is at fault that is not part of this SLURM job", ""), None);
+        return (BAD_NODE.note("the node that is at fault is not part of this SLURM job", ""), None);
     }
     let before = job.as_ref().map(|job| job.hosts("ExcNodeList")).unwrap_or_default();
     let exclude =
         join(before.iter().map(String::as_str).chain(bad.iter().copied()).collect::<BTreeSet<_>>(), ",");
-    let blame =
+    let summary =
         format!("{} {} at fault, not the job", join(&bad, ", "), if bad.len() == 1 { "is" } else { "are" });
     let hint = format!("submit again with `--exclude={exclude}`");
     let limit = request.rendezvous.requeue_bad_nodes;
     if limit == 0 {
-        return (BAD_NODE.note(blame, hint), None);
+        return (BAD_NODE.note(summary, hint), None);
     }
     // Preemption restarts a job too, but only our requeues also add to the excluded nodes.
     let used = slurm.restarts.min(u32::try_from(before.len()).unwrap_or(u32::MAX));
     let obstacle = match job {
         Err(reason) => reason,
-        Ok(job) if job.get("BatchFlag") == Some("0") => "only a batch job can be".to_owned(),
+        Ok(job) if job.get("BatchFlag") == Some("0") => "only a batch job can be requeued".to_owned(),
         Ok(job) if job.get("Requeue") == Some("0") => "it was submitted without `--requeue`".to_owned(),
         Ok(job) if job.hosts("ReqNodeList").iter().any(|host| bad.contains(host.as_str())) => {
             "its `--nodelist` asks for a node that is at fault".to_owned()
@@ -64,18 +65,19 @@ fn advise(
         Ok(job) => {
             let job_id = job.array_task().unwrap_or_else(|| slurm.job_id.clone());
             let message = format!(
-                "{blame}: requeueing job {job_id} with `--exclude={exclude}` ({} of {limit})",
+                "{summary}: requeueing job {job_id} with `--exclude={exclude}` ({} of {limit})",
                 used + 1
             );
             return (BAD_NODE.note(message, ""), Some(Requeue { job_id, exclude }));
         }
     };
-    (BAD_NODE.note(format!("{blame}; the job is not requeued: {obstacle}"), hint), None)
+    (BAD_NODE.note(format!("{summary}; the job is not requeued: {obstacle}"), hint), None)
 }
 
 pub fn requeue(Requeue { job_id, exclude }: Requeue, environment: &Environment) -> Result<(), Finding> {
     thread::sleep(OUTPUT_DELAY);
-    // Only a waiting job can be changed. One process does both, to be done before SLURM's kill arrives.
+    // Only a pending job can be updated. One process runs both commands, so that they finish before SLURM
+    // kills this job.
     let commands = format!("requeue {job_id}\nupdate JobId={job_id} ExcNodeList={exclude}\n");
     control::run("scontrol", &[], &commands, environment).map(drop).map_err(|reason| {
         let message = format!("job {job_id} was not requeued without its bad nodes: {reason}");
@@ -128,7 +130,7 @@ mod tests {
     }
 
     #[test]
-    fn a_job_that_cannot_be_requeued_is_told_why() {
+    fn the_reason_is_reported_if_a_job_cannot_be_requeued() {
         for (job, reason) in [
             (Ok("BatchFlag=0"), "only a batch job"),
             (Ok("BatchFlag=1 Requeue=0"), "without `--requeue`"),

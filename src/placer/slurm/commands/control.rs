@@ -1,4 +1,4 @@
-//! SLURM's commands, and what `scontrol` says about jobs, steps and nodes.
+//! Runs SLURM's commands, and parses the output of `scontrol` for jobs, steps and nodes.
 
 use std::io::{self, Write};
 use std::process::{Command, Stdio};
@@ -10,8 +10,8 @@ use crate::text::printable;
 /// SLURM's commands take variables with these prefixes as options.
 const OPTION_PREFIXES: [&str; 5] = ["SLURM_", "SLURMD_", "SRUN_", "SCANCEL_", "SCONTROL_"];
 
-/// After `SLURM_`, how the names begin that find the cluster or only describe the job.
-const HARMLESS: [&str; 20] = [
+/// Prefixes, after `SLURM_`, of the variables that only locate the cluster or describe the job.
+const KEPT_PREFIXES: [&str; 20] = [
     "ARRAY_",
     "CLUSTER_NAME",
     "CONF",
@@ -34,7 +34,7 @@ const HARMLESS: [&str; 20] = [
     "TMPDIR",
 ];
 
-/// One of SLURM's commands, which will do what its arguments say and nothing that it inherits.
+/// One of SLURM's commands, without the inherited variables that it would read as options.
 pub fn command(name: &str, environment: &Environment) -> Command {
     let mut command = Command::new(name);
     for variable in environment.names().filter(|name| acts_as_option(name)) {
@@ -44,12 +44,12 @@ pub fn command(name: &str, environment: &Environment) -> Command {
 }
 
 fn acts_as_option(variable: &str) -> bool {
-    let is_harmless = |rest: &str| HARMLESS.iter().any(|start| rest.starts_with(start));
+    let is_kept = |rest: &str| KEPT_PREFIXES.iter().any(|start| rest.starts_with(start));
     OPTION_PREFIXES.iter().any(|prefix| variable.starts_with(prefix))
-        && !variable.strip_prefix("SLURM_").is_some_and(is_harmless)
+        && !variable.strip_prefix("SLURM_").is_some_and(is_kept)
 }
 
-/// Runs a command to its end. The error reads well after a colon.
+/// Runs a command and waits for it. The error text is written to follow a colon in a message.
 pub fn run(name: &str, arguments: &[&str], input: &str, environment: &Environment) -> Result<String, String> {
     let attempt = || -> io::Result<_> {
         let mut command = command(name, environment);
@@ -62,8 +62,8 @@ pub fn run(name: &str, arguments: &[&str], input: &str, environment: &Environmen
     if output.status.success() {
         return Ok(String::from_utf8_lossy(&output.stdout).into_owned());
     }
-    let complaint = String::from_utf8_lossy(&output.stderr);
-    Err(format!("`{name}` failed: {}", printable(complaint.lines().next().unwrap_or("no reason given"))))
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    Err(format!("`{name}` failed: {}", printable(stderr.lines().next().unwrap_or("no reason given"))))
 }
 
 /// One job, step or node, as a line of `Key=value` words.
@@ -76,7 +76,7 @@ pub fn show(kind: &str, name: &str, environment: &Environment) -> Result<Vec<Con
     Ok(text.lines().map(|line| ControlRecord(line.to_owned())).collect())
 }
 
-/// The job itself. The id of an array's last task also names all the others.
+/// The record of only this job. For the id of an array's last task, `scontrol` also lists all other tasks.
 pub fn job(id: &str, environment: &Environment) -> Result<ControlRecord, String> {
     let found = show("job", id, environment)?.into_iter().find(|job| job.get("JobId") == Some(id));
     found.ok_or_else(|| format!("`scontrol` does not know job {id}"))
@@ -94,7 +94,7 @@ impl ControlRecord {
             .filter(|value| *value != "(null)")
     }
 
-    /// What names this job alone, if it is a task of an array. Its id may name the whole array.
+    /// The name of only this job, if it is a task of an array. Its job id may refer to the whole array.
     pub fn array_task(&self) -> Option<String> {
         Some(format!("{}_{}", self.get("ArrayJobId")?, self.get("ArrayTaskId")?))
     }

@@ -1,4 +1,4 @@
-//! What we ask SLURM to do: start a step, pass it signals, requeue a job.
+//! Requests to SLURM: start a step, send signals to it, and requeue a job.
 
 mod bad_nodes;
 mod control;

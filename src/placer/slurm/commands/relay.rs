@@ -1,4 +1,4 @@
-//! Runs `srun` and stands in for the step: its signals come through us, and it ends when we do.
+//! Runs `srun` and forwards signals to its step. The step ends when this process ends.
 
 use std::io;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
@@ -20,13 +20,14 @@ use crate::supervise::signals::{self, FORWARDED};
 use crate::text::shell_line;
 
 codes! {
-    /// The job has other nodes than this one, and `srun`, which starts the launchers there, cannot be run.
-    /// Containers usually lack it: put `srun` in front of the command that enters the container.
-    /// `--no-srun` runs on this node alone.
+    /// The job needs other nodes, but `srun`, which starts the launchers there, cannot be run. Containers
+    /// usually do not have `srun`: put `srun` in front of the command that starts the container. With
+    /// `--no-srun` the job runs only on this node.
     NO_SRUN_COMMAND = "slurm-srun-failed", Cluster, Job;
 
-    /// gpulaunch received a signal for the job, but SLURM did not pass it on to the step, most likely
-    /// because its controller did not answer. The workers run on. Send the signal again, or use `scancel`.
+    /// gpulaunch received a signal for the job, but SLURM did not forward it to the step, most likely
+    /// because the SLURM controller did not answer. The workers are still running. Send the signal again,
+    /// or use `scancel`.
     SIGNAL_LOST = "slurm-signal-lost", Cluster, Job;
 }
 
@@ -37,14 +38,14 @@ pub fn dispatch(
     dispatch: &Dispatch,
     slurm: &SlurmJob,
     request: &Request,
-    say: &mut dyn FnMut(Finding),
+    warn: &mut dyn FnMut(Finding),
 ) -> Result<u8, Finding> {
     let mut run = || {
         let chosen = request.supervision.signals_to_handle.iter().flatten().copied();
         let awaited = signals::for_the_job(chosen) | Signal::SIGCHLD;
-        let command = command(dispatch, slurm, request, say)?;
+        let command = command(dispatch, slurm, request, warn)?;
         awaited.thread_block()?;
-        relay(spawn(command)?, &awaited, slurm, request, say)
+        relay(spawn(command)?, &awaited, slurm, request, warn)
     };
     run().map_err(|error| {
         let message = format!("cannot run `srun` to reach the nodes of SLURM job {}: {error}", slurm.job_id);
@@ -56,13 +57,13 @@ fn command(
     dispatch: &Dispatch,
     slurm: &SlurmJob,
     request: &Request,
-    say: &mut dyn FnMut(Finding),
+    warn: &mut dyn FnMut(Finding),
 ) -> io::Result<Command> {
     let environment = &request.environment;
     let job = control::job(&slurm.job_id, environment).unwrap_or_default();
     let ours = job.gpus_by_host().into_iter().take(dispatch.hosts.len());
     let (gpus, uneven) = srun::gpus(dispatch, slurm, &ours.map(|(_, gpus)| gpus).collect::<Vec<_>>());
-    uneven.map(say);
+    uneven.map(warn);
     let arguments = srun::arguments(dispatch, slurm, gpus, &std::env::current_exe()?, request);
     tracing::debug!("srun {}", shell_line(&arguments));
 
@@ -80,8 +81,8 @@ fn command(
     Ok(command)
 }
 
-/// SIGTERM makes `srun` kill its tasks at once. That is what we want when we are killed and at no other
-/// time, so it gets a session that no signal to our group or terminal reaches.
+/// SIGTERM makes `srun` kill its tasks immediately. That should happen only if this process is killed.
+/// `srun` therefore runs in a new session, where it receives no signals from our process group or terminal.
 fn spawn(mut command: Command) -> io::Result<Child> {
     let parent = Pid::this();
     let detach = move || {
@@ -99,7 +100,7 @@ fn relay(
     awaited: &SigSet,
     slurm: &SlurmJob,
     request: &Request,
-    say: &mut dyn FnMut(Finding),
+    warn: &mut dyn FnMut(Finding),
 ) -> io::Result<u8> {
     let pid = Pid::from_raw(srun.id().cast_signed());
     loop {
@@ -109,17 +110,17 @@ fn relay(
         }
         let signal = awaited.wait()?;
         if signal != Signal::SIGCHLD
-            && let Err(reason) = pass_on(signal, pid, slurm, request)
+            && let Err(reason) = forward(signal, pid, slurm, request)
         {
             let hint = "send it again, or end the job with `scancel`";
-            say(SIGNAL_LOST.warning(format!("{signal} did not reach the workers: {reason}"), hint));
+            warn(SIGNAL_LOST.warning(format!("{signal} did not reach the workers: {reason}"), hint));
         }
     }
 }
 
-fn pass_on(signal: Signal, srun: Pid, slurm: &SlurmJob, request: &Request) -> Result<(), String> {
+fn forward(signal: Signal, srun: Pid, slurm: &SlurmJob, request: &Request) -> Result<(), String> {
     let environment = &request.environment;
-    // SLURM signals the steps of a job that it is ending, and takes no more requests for them.
+    // While SLURM is ending a job, it signals the steps itself and rejects further requests for them.
     let is_running =
         || control::job(&slurm.job_id, environment).map(|job| job.get("JobState") == Some("RUNNING"));
     let steps = control::show("step", &slurm.job_id, environment)?;
@@ -130,13 +131,13 @@ fn pass_on(signal: Signal, srun: Pid, slurm: &SlurmJob, request: &Request) -> Re
                 .map(drop)
         }
         None if FORWARDED.contains(&signal) => Err("the step has not started".to_owned()),
-        // There are no workers yet, so nothing is lost by giving up on the step.
+        // There are no workers yet, so cancelling the step loses no work.
         None => kill(srun, Signal::SIGTERM).map_err(|error| error.to_string()),
     };
     sent.or_else(|reason| if is_running()? { Err(reason) } else { Ok(()) })
 }
 
-/// Goes by the session, as a site's `srun` may be a script around the real one.
+/// Compares session ids, because a cluster's `srun` may be a wrapper script around the real `srun`.
 fn was_started_by(step: &ControlRecord, srun: Pid) -> bool {
     let Some((host, pid)) = step.get("SrunHost:Pid").and_then(|client| client.rsplit_once(':')) else {
         return false;

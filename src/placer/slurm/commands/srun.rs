@@ -1,4 +1,4 @@
-//! The `srun` command line that gives one launcher on each node all that the job has there.
+//! The `srun` command line that starts one launcher on each node, with all of the job's resources there.
 
 use std::ffi::{OsStr, OsString};
 use std::iter;
@@ -12,7 +12,7 @@ use crate::request::Request;
 
 codes! {
     /// The shell of `srun --pty` holds the job's GPUs, and a step can share them only by asking for the
-    /// same number on every node. Use `salloc` or `sbatch` for an allocation with uneven nodes.
+    /// same number on every node. Use `salloc` or `sbatch` for an allocation whose nodes differ in size.
     UNEVEN_OVERLAP = "slurm-uneven-overlap", Shape, Job;
 }
 
@@ -22,14 +22,15 @@ const FIXED_OPTIONS: [&str; 8] = [
     "--export=ALL",
     "--mpi=none",
     "--input=none",
-    // Whatever the site's defaults, the launchers decide among themselves when to stop.
+    // These two override the cluster's defaults, because the launchers decide when to stop.
     "--kill-on-bad-exit=0",
     "--wait=0",
-    // Another step may hold the allocation for good.
+    // Another step may hold the allocation indefinitely.
     "--immediate=60",
 ];
 
-/// Scripts read these, but so would `srun`, so they are set again only inside the step.
+/// Scripts read these variables, but `srun` would read them as options. They are removed for `srun` and set
+/// again inside the step.
 const RESTORED: [&str; 5] = [
     "SLURM_CPUS_PER_TASK",
     "SLURM_GPUS_PER_NODE",
@@ -47,10 +48,11 @@ pub enum GpuRequest {
 
 /// How to ask for the job's GPUs, given how many each of the step's nodes has.
 ///
-/// Unasked, a `--gpus-per-task` job gets one GPU a node, and an `--exclusive` one gets none.
+/// Without an explicit request, the step of a `--gpus-per-task` job gets one GPU per node, and the step of
+/// an `--exclusive` job gets none.
 pub fn gpus(dispatch: &Dispatch, slurm: &SlurmJob, by_node: &[u32]) -> (Option<GpuRequest>, Option<Finding>) {
     let (Some(&least), Some(&most)) = (by_node.iter().min(), by_node.iter().max()) else {
-        // `scontrol` did not answer, so this node has to stand for the others.
+        // `scontrol` did not answer, so assume that the other nodes have as many GPUs as this node.
         let is_whole_job = !dispatch.overlap && dispatch.hosts.len() == slurm.hosts.len();
         return (
             slurm
@@ -95,21 +97,22 @@ pub fn arguments(
     words.extend(FIXED_OPTIONS.map(String::from));
     let restore = |name: &&str| Some(format!("{name}={}", request.environment.non_empty(name)?));
     let mut variables: Vec<_> = RESTORED.iter().filter_map(restore).collect();
-    // Only this tells a launcher how many GPUs the other nodes have.
+    // This variable is a launcher's only information about the number of GPUs on the other nodes.
     if let Some(GpuRequest::InAll(total)) = gpus {
         variables.push(format!("SLURM_GPUS={total}"));
     }
-    // `env` would take a path with `=` in it for one more variable.
+    // `env` would read a path that contains `=` as another variable.
     if !variables.is_empty() && !launcher.as_os_str().as_bytes().contains(&b'=') {
         words.push("/usr/bin/env".to_owned());
         words.append(&mut variables);
     }
     let command = iter::once(launcher.into()).chain(request.arguments.iter().cloned()).collect();
-    words.into_iter().map(OsString::from).chain(without_lone_colons(command)).collect()
+    words.into_iter().map(OsString::from).chain(escape_colon_arguments(command)).collect()
 }
 
-/// To `srun` a lone colon begins another command, wherever it stands, so a shell puts those back.
-fn without_lone_colons(command: Vec<OsString>) -> Vec<OsString> {
+/// `srun` reads the argument `:` as the start of another command, in any position. So every argument gets
+/// the prefix `_`, and a shell inside the step removes it.
+fn escape_colon_arguments(command: Vec<OsString>) -> Vec<OsString> {
     if command.iter().all(|word| word != ":") {
         return command;
     }

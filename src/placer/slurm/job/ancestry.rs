@@ -1,18 +1,19 @@
-//! Which step we descend from. Unlike a variable, this cannot be left over from another job.
+//! Finds the step whose daemon is an ancestor of this process. Unlike a variable, this cannot be inherited
+//! from another job.
 
 use std::fs;
 
 use crate::sys::proc::Stat;
 
-/// Deeper than any real process tree. It bounds the walk should pids be reused under it.
+/// Deeper than any real process tree. It ends the search if reused pids form a loop.
 const DEPTH_LIMIT: usize = 256;
 
-/// What our own process says about the way it was started.
+/// What `/proc` shows about how this process was started.
 #[derive(Clone, Debug, Default)]
 pub struct Ancestry {
     pub pid: u32,
     pub has_terminal: bool,
-    /// Absent on a login host, and where a pid namespace or `hidepid` hides our ancestors.
+    /// Absent on a login host, and if a pid namespace or `hidepid` hides our ancestors.
     pub step: Option<StepName>,
 }
 

@@ -44,15 +44,15 @@ pub fn counts(list: &str) -> Result<Vec<u32>, ListError> {
     Ok(counts)
 }
 
-/// Expands one name with any number of brackets to at most `room` names.
-fn expand(pattern: &str, room: usize) -> Result<Vec<String>, ListError> {
+/// Expands one name with any number of brackets to at most `max_names` names.
+fn expand(pattern: &str, max_names: usize) -> Result<Vec<String>, ListError> {
     let mut pieces = pattern.split('[');
     let mut names = vec![literal(pieces.next().unwrap_or_default())?.to_owned()];
     let mut pieces = pieces.peekable();
     while let Some(piece) = pieces.next() {
         let (ranges, after) = piece.split_once(']').ok_or(ListError::Malformed)?;
         let after = literal(after)?;
-        let numbers = numbers(ranges, room / names.len())?;
+        let numbers = numbers(ranges, max_names / names.len())?;
         let joined =
             |name: &String, number: &String| literal(&format!("{name}{number}{after}")).map(String::from);
         // SLURM varies the last bracket fastest, and the others from the first to the last.
@@ -62,17 +62,17 @@ fn expand(pattern: &str, room: usize) -> Result<Vec<String>, ListError> {
             numbers.iter().flat_map(|n| names.iter().map(|name| joined(name, n))).collect::<Result<_, _>>()?
         };
     }
-    if names.len() > room { Err(ListError::TooLong) } else { Ok(names) }
+    if names.len() > max_names { Err(ListError::TooLong) } else { Ok(names) }
 }
 
 /// Expands `01-03,7`. The low end of a range sets the width.
-fn numbers(ranges: &str, room: usize) -> Result<Vec<String>, ListError> {
+fn numbers(ranges: &str, max_names: usize) -> Result<Vec<String>, ListError> {
     let mut numbers = Vec::new();
     for range in ranges.split(',') {
         let (low, high) = range.split_once('-').unwrap_or((range, range));
         let width = low.len();
         let (low, high): (u64, u64) = (number(low)?, number(high)?);
-        if high.checked_sub(low).ok_or(ListError::Malformed)? >= (room - numbers.len()) as u64 {
+        if high.checked_sub(low).ok_or(ListError::Malformed)? >= (max_names - numbers.len()) as u64 {
             return Err(ListError::TooLong);
         }
         numbers.extend((low..=high).map(|number| format!("{number:0width$}")));
@@ -81,8 +81,8 @@ fn numbers(ranges: &str, room: usize) -> Result<Vec<String>, ListError> {
 }
 
 fn literal(text: &str) -> Result<&str, ListError> {
-    let fits_a_name = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
-    if text.len() <= NAME_LIMIT && text.bytes().all(fits_a_name) {
+    let is_name_character = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
+    if text.len() <= NAME_LIMIT && text.bytes().all(is_name_character) {
         Ok(text)
     } else {
         Err(ListError::Malformed)
@@ -121,7 +121,7 @@ mod tests {
     }
 
     #[test]
-    fn nonsense_is_malformed() {
+    fn invalid_lists_are_malformed() {
         for list in ["", ",", "n[3-1]", "n[]", "n[a-c]", "n[1-5:2]", "n[1-2", "n1]", "n[[1]]", "n[+1]", "a;b"]
         {
             assert_eq!(hosts(list), Err(ListError::Malformed), "{list}");
@@ -144,7 +144,7 @@ mod tests {
         #![proptest_config(crate::seeded())]
 
         #[test]
-        fn compressed_hosts_come_back(
+        fn compressed_hosts_expand_to_the_original_names(
             groups in prop::collection::vec(("[a-z][a-z0-9-]{0,5}", 0..2000_u32, 0..20_u32, 1..6_usize), 1..5),
         ) {
             let list = groups.iter().map(|(name, low, more, width)| format!("{name}[{low:0width$}-{}]", low + more));
@@ -155,7 +155,7 @@ mod tests {
         }
 
         #[test]
-        fn compressed_counts_come_back(expected in prop::collection::vec(1..4_u32, 1..30)) {
+        fn compressed_counts_expand_to_the_original_counts(expected in prop::collection::vec(1..4_u32, 1..30)) {
             let runs = expected.chunk_by(PartialEq::eq).map(|run| match run {
                 [only] => only.to_string(),
                 _ => format!("{}(x{})", run[0], run.len()),

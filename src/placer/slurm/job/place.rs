@@ -17,13 +17,13 @@ pub struct SlurmJob {
     pub gpus_on_node: Option<u32>,
     /// Their indices on the host. A task that is confined to them sees them numbered from 0.
     pub gpu_ids: Vec<String>,
-    /// How many it has on all nodes, where they were asked for as a total.
+    /// The number of GPUs on all nodes, if they were requested as a total.
     pub gpus_in_all: Option<u32>,
     /// How many CPUs the job or step has on this node.
     pub cpus_on_node: Option<u32>,
     /// Variables that describe the job from which this one was submitted.
     pub stale: Vec<String>,
-    /// What is wrong with a variable that we cannot do without.
+    /// The error, if a required variable is missing or malformed.
     pub unreadable: Option<String>,
 }
 
@@ -48,21 +48,21 @@ pub struct SlurmStep {
     pub tasks: Vec<u32>,
     /// Our index into `hosts` and `tasks`.
     pub node: usize,
-    /// Our number among all tasks, and among those of this node.
+    /// This task's number among all tasks, and among the tasks of this node.
     pub task: u32,
     pub local_task: u32,
-    /// Tasks are numbered node by node, as far as this node can tell.
+    /// Tasks are numbered node by node, according to the variables on this node.
     pub in_blocks: bool,
     /// `--gpu-bind`, given or implied.
     pub gpu_binding: Option<String>,
-    /// Another gpulaunch called `srun`, and has said what there is to say about the allocation.
+    /// Another gpulaunch called `srun`, and has already printed the findings about the allocation.
     pub dispatched: bool,
-    /// Where to find the first node, if its name does not resolve.
+    /// The address of the first node, for use if its name does not resolve.
     pub first_address: Option<String>,
 }
 
 impl SlurmJob {
-    /// SLURM's name for one of the job's nodes, given that or its host name.
+    /// SLURM's name for one of the job's nodes. `host` is SLURM's name or the host name.
     pub fn name_of(&self, host: &str) -> Option<&str> {
         let exact = self.hosts.iter().find(|name| *name == host);
         exact.or_else(|| self.hosts.iter().find(|name| same_host(name, host))).map(String::as_str)

@@ -32,7 +32,7 @@ pub fn environment(shape: &str, changes: &str) -> Environment {
     pairs(shape, changes).collect()
 }
 
-/// The facts as a container would see them, with no process tree to go by.
+/// The facts as a container would see them, without access to the process tree.
 pub fn facts(environment: &Environment) -> Option<SlurmJob> {
     variables::read(environment, &Ancestry::default())
 }

@@ -1,14 +1,15 @@
-//! From SLURM's variables to our place in the job, seeing through those of an earlier job.
+//! Reads this process's place in the job from SLURM's variables, ignoring variables inherited from another
+//! job.
 
 use super::ancestry::Ancestry;
 use super::lists::{self, ListError};
 use super::place::{DISPATCH_VARIABLE, Place, SlurmJob, SlurmStep};
 use crate::model::environment::Environment;
 
-/// SlurmStep ids from here up stand for the batch script, the interactive step and the like.
+/// Step ids from this value upward mean the batch script, the interactive step and other special steps.
 const FIRST_SPECIAL_STEP: u32 = 0xffff_fff0;
 
-/// The environment, read by names without their `SLURM_`.
+/// The environment, accessed by names without the `SLURM_` prefix.
 #[derive(Clone, Copy)]
 struct SlurmVariables<'a>(&'a Environment);
 
@@ -27,7 +28,7 @@ impl SlurmVariables<'_> {
         parse(&text).map_err(|error| format!("SLURM_{name} {error}"))
     }
 
-    /// The first of several names for one thing that is set.
+    /// The first of these alternative names that is set.
     fn first_set(self, names: &[&'static str]) -> Option<&'static str> {
         names.iter().copied().find(|name| self.text(name).is_some())
     }
@@ -46,7 +47,7 @@ pub fn job_id(environment: &Environment) -> Option<String> {
     variables.number(variables.first_set(&["JOB_ID", "JOBID"])?).map(|id| id.to_string())
 }
 
-/// `None` where no nodes are named, as in a container that was handed the job's id alone.
+/// `None` if there is no node list, as in a container that received only the job's id.
 pub fn read(environment: &Environment, ancestry: &Ancestry) -> Option<SlurmJob> {
     let variables = SlurmVariables(environment);
     let job_id = job_id(environment)?;
@@ -64,7 +65,7 @@ pub fn read(environment: &Environment, ancestry: &Ancestry) -> Option<SlurmJob> 
     };
     if !matches!(place, Place::Login { .. }) {
         slurm.node = environment.non_empty("SLURMD_NODENAME");
-        // Tasks inherit the batch script's list, which is true only of the script's own node.
+        // Tasks inherit the batch script's list, which is correct only for the node that runs the script.
         let of_job = variables.text("JOB_GPUS").filter(|_| slurm.node.as_ref() == slurm.hosts.first());
         let ids = if place == Place::Script {
             variables.text("JOB_GPUS")
@@ -88,10 +89,10 @@ fn place(variables: SlurmVariables<'_>, job_id: &str, ancestry: &Ancestry) -> Re
     let step_id = match &ancestry.step {
         Some(name) if name.job == job_id => name.step.parse().ok(),
         _ if !started_by_slurm => return Ok(Place::Login { has_srun: false }),
-        _ => variables.step_id().filter(|_| step_fits_job(variables)),
+        _ => variables.step_id().filter(|_| step_matches_job(variables)),
     };
     let Some(step_id) = step_id else { return Ok(Place::Script) };
-    // `SLURM_PTY_PORT` alone proves nothing, as later steps inherit it.
+    // `SLURM_PTY_PORT` is not enough evidence, because later steps inherit it.
     let in_terminal = variables.text("PTY_PORT").is_some() && ancestry.has_terminal;
     if in_terminal && variables.number("TASK_PID") != Some(ancestry.pid) {
         return Ok(Place::Terminal);
@@ -99,12 +100,13 @@ fn place(variables: SlurmVariables<'_>, job_id: &str, ancestry: &Ancestry) -> Re
     step(variables, job_id, step_id).map(Place::Task)
 }
 
-/// A real step overwrites the job's counts with its own. A batch job leaves a stale step's alone.
-fn step_fits_job(variables: SlurmVariables<'_>) -> bool {
+/// A real step overwrites the job's counts with its own, so they are equal. A batch job does not update the
+/// step variables that it inherited, so they can differ.
+fn step_matches_job(variables: SlurmVariables<'_>) -> bool {
     let hosts = |name| variables.list(name, lists::hosts).ok();
-    let strays =
+    let is_outside_job =
         hosts("STEP_NODELIST").zip(hosts("JOB_NODELIST")).is_some_and(|(step, job)| !job.contains(&step[0]));
-    !strays
+    !is_outside_job
         && !variables.differ("TASKS_PER_NODE", "STEP_TASKS_PER_NODE")
         && !variables.differ("NNODES", "STEP_NUM_NODES")
 }
@@ -144,12 +146,12 @@ fn step(variables: SlurmVariables<'_>, job_id: &str, id: u32) -> Result<SlurmSte
     })
 }
 
-/// What a batch script's own, fresh variables contradict.
+/// The inherited variables that contradict the variables which SLURM set for this batch script.
 fn stale(variables: SlurmVariables<'_>) -> Vec<String> {
     let tasks = variables.list("TASKS_PER_NODE", lists::counts).unwrap_or_default();
     let total: u64 = tasks.iter().copied().map(u64::from).sum();
     let most = tasks.iter().copied().max();
-    let verdicts = [
+    let candidates = [
         ("STEP_ID", variables.step_id().is_some()),
         ("NTASKS", total > 0 && variables.number("NTASKS").is_some_and(|tasks| u64::from(tasks) != total)),
         (
@@ -157,7 +159,7 @@ fn stale(variables: SlurmVariables<'_>) -> Vec<String> {
             variables.number("NTASKS_PER_NODE").zip(most).is_some_and(|(cap, most)| cap != most),
         ),
     ];
-    verdicts.iter().filter(|(_, stale)| *stale).map(|(name, _)| format!("SLURM_{name}")).collect()
+    candidates.iter().filter(|(_, stale)| *stale).map(|(name, _)| format!("SLURM_{name}")).collect()
 }
 
 #[cfg(test)]
@@ -208,7 +210,7 @@ mod tests {
     }
 
     #[test]
-    fn the_step_of_the_submitting_job_is_seen_through() {
+    fn the_step_of_the_submitting_job_is_ignored() {
         let same_shape = seen(TASK_PER_GPU, "", &under("batch"));
         assert_eq!((same_shape.place, same_shape.stale), (Place::Script, vec!["SLURM_STEP_ID".into()]));
         for fresh in ["SLURM_TASKS_PER_NODE=1(x2)", "SLURM_NNODES=3", "SLURM_JOB_NODELIST=node[3-4]"] {
@@ -237,7 +239,7 @@ mod tests {
     }
 
     #[test]
-    fn another_jobs_dispatch_does_not_count() {
+    fn the_dispatch_variable_of_another_job_is_ignored() {
         let step = |value: &str| {
             let shape = samples::pairs(TASK_PER_NODE, "SLURM_LAUNCH_NODE_IPADDR=10.0.0.9");
             let environment = shape.chain([(DISPATCH_VARIABLE, value)]).collect();
@@ -249,7 +251,7 @@ mod tests {
     }
 
     #[test]
-    fn what_cannot_be_read_is_named() {
+    fn an_unreadable_variable_is_named() {
         for (change, problem) in [
             ("SLURM_JOB_NODELIST=n[1-", "SLURM_JOB_NODELIST is not in SLURM's syntax"),
             ("SLURM_STEP_NODELIST=n[1-999999]", "SLURM_STEP_NODELIST has more than 131072 entries"),
