@@ -29,8 +29,8 @@ class Row:
     is_met: bool
 
     def __str__(self) -> str:
-        verdict = "met" if self.is_met else "**missed**"
-        return f"| {self.work} | {self.ours} | {self.beside} | {self.target} | {verdict} |"
+        result = "met" if self.is_met else "**missed**"
+        return f"| {self.work} | {self.ours} | {self.beside} | {self.target} | {result} |"
 
 
 @dataclass

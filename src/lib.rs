@@ -27,7 +27,7 @@ use std::ffi::OsString;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
-use crate::cli::Invocation;
+use crate::cli::ParsedCommand;
 use crate::facts::gpu;
 use crate::model::environment::Environment;
 use crate::model::exit;
@@ -49,12 +49,12 @@ pub fn main() -> u8 {
 
     let environment = Environment::current();
     match cli::parse(&arguments, &environment) {
-        Ok(Invocation::Job(job)) => {
+        Ok(ParsedCommand::Job(job)) => {
             trace(environment.non_empty(LOG_VARIABLE).or(job.is_verbose().then(|| "debug".to_owned())));
             launch::run(*job, environment)
         }
-        Ok(Invocation::Tool(tool)) => tools::run(tool),
-        Ok(Invocation::RealAccelerate) => tools::shims::run_real_accelerate(&arguments[1..], &environment),
+        Ok(ParsedCommand::Tool(tool)) => tools::run(tool),
+        Ok(ParsedCommand::RealAccelerate) => tools::shims::run_real_accelerate(&arguments[1..], &environment),
         Err(error) => {
             let _ = error.print();
             if error.use_stderr() { exit::USAGE } else { exit::SUCCESS }

@@ -90,7 +90,7 @@ impl Choices {
 
     pub fn parsed<T: FromStr>(&self, name: &str) -> Option<Sourced<T>> {
         let choice = self.get(name).filter(|choice| choice.is_valid)?;
-        Some(choice.source.clone().gave(choice.text.parse().ok()?))
+        Some(choice.source.clone().with_value(choice.text.parse().ok()?))
     }
 
     pub fn number(&self, name: &str) -> Option<u32> {

@@ -27,10 +27,6 @@ pub use resolve::resolve;
 pub use settings::{AccelerateSettings, release};
 pub use variables::{FIRST_DRIVER_FOR_RTX_40, NodeContext, RTX_40_VARIABLES};
 
-pub use AccelerateSettings as Settings; // OLD NAME
-
-pub use NodeContext as Context; // OLD NAME
-
 /// A flag of `accelerate launch` that torchrun does not have.
 #[derive(Clone, Debug)]
 pub struct Flag {

@@ -35,7 +35,7 @@ pub struct AccelerateSettings {
     /// The source that asked for one process with no rank variables. The job then has 1 process on 1 machine.
     pub unranked: Option<Source>,
     /// Whether accelerate would set no rank variables if this job has only one worker in total.
-    pub unranked_if_alone: bool,
+    pub unranked_if_one_worker: bool,
     pub cpu_affinity: Option<Source>,
     pub deepspeed_file: Option<Sourced<PathBuf>>,
     pub(super) choices: Choices,
@@ -51,7 +51,8 @@ impl AccelerateSettings {
         let method = LaunchMethod::choose(config, &choices);
         let chose = |strategy| method.source.clone().filter(|_| method.strategy == strategy);
         let unranked = chose(Strategy::Single);
-        let count = |name| unranked.clone().map(|source| source.gave(1)).or_else(|| choices.parsed(name));
+        let count =
+            |name| unranked.clone().map(|source| source.with_value(1)).or_else(|| choices.parsed(name));
         let use_cpu = choices.on("use_cpu").filter(|_| method.applies(Scope::Simple));
         let is_single_node = choices.number("num_machines") == Some(1) && !given.contains_key("nnodes");
         let text = |name| choices.parsed::<String>(name);
@@ -63,7 +64,7 @@ impl AccelerateSettings {
             main_process_port: choices.parsed("main_process_port"),
             gpu_ids: text("gpu_ids").filter(|ids| !ids.value.eq_ignore_ascii_case("all")),
             cpu: choices.on("cpu").or(use_cpu).cloned().or_else(|| chose(Strategy::Cpu)),
-            unranked_if_alone: method.applies(Scope::Simple),
+            unranked_if_one_worker: method.applies(Scope::Simple),
             cpu_affinity: choices.on("enable_cpu_affinity").cloned(),
             deepspeed_file: text("deepspeed_config_file")
                 .filter(|file| method.applies(Scope::DeepSpeed) && file.value != "none")
@@ -77,7 +78,7 @@ impl AccelerateSettings {
     }
 
     /// Returns an error if the workers' version of accelerate would ignore one of the settings.
-    pub fn against_version(&self, installed: Option<&str>) -> Vec<Finding> {
+    pub fn check_version(&self, installed: Option<&str>) -> Vec<Finding> {
         let Some((installed, [major, minor, ..])) = installed.map(|text| (text, release(text))) else {
             return Vec::new();
         };

@@ -36,7 +36,7 @@ struct VariableWriter(Variables);
 
 impl VariableWriter {
     fn set(&mut self, name: &str, value: impl Into<OsString>, source: Option<&Source>) {
-        self.0.insert(name.to_owned(), source.cloned().unwrap_or(Source::Default).gave(value.into()));
+        self.0.insert(name.to_owned(), source.cloned().unwrap_or(Source::Default).with_value(value.into()));
     }
 }
 
@@ -96,8 +96,8 @@ impl AccelerateSettings {
             return None;
         }
         let text = match self.choices.get(key.name) {
-            Some(choice) => choice.source.clone().gave(choice.text.clone()),
-            None => Source::Default.gave(key.default?.to_owned()),
+            Some(choice) => choice.source.clone().with_value(choice.text.clone()),
+            None => Source::Default.with_value(key.default?.to_owned()),
         };
         Some(if key.lower_case { text.map(|text| text.to_lowercase()) } else { text })
     }

@@ -1,6 +1,6 @@
 //! The inherited value of `CUDA_LAUNCH_BLOCKING`.
 
-use super::Case;
+use crate::checks::case::Case;
 use crate::model::finding::{Finding, codes};
 use crate::plan::LAUNCH_BLOCKING;
 

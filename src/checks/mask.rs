@@ -1,15 +1,12 @@
 //! Compares what the user wrote in `CUDA_VISIBLE_DEVICES` or `gpu_ids` with how the driver reads it.
 
-use super::Case;
+use crate::checks::case::Case;
 use crate::facts::gpu::{Device, Driver};
 use crate::model::environment::Environment;
 use crate::model::finding::{Code, Finding, Severity, codes};
 use crate::model::mask::{self, Entry, Skipped};
 use crate::model::source::{Source, Sourced};
 use crate::text::{count, join};
-
-pub use check_value as as_written; // OLD NAME
-pub use outside_inherited as against_inherited; // OLD NAME
 
 codes! {
     /// The driver reads `CUDA_VISIBLE_DEVICES` (which `gpu_ids` sets) as a comma-separated list of indices or
@@ -38,7 +35,7 @@ codes! {
 }
 
 fn mask_in_use<'a>(case: Case<'a>) -> Option<&'a Sourced<String>> {
-    case.request.shape.mask.as_ref().filter(|_| case.plan.on_gpus)
+    case.facts.mask.as_ref().filter(|_| case.plan.on_gpus)
 }
 
 /// The mask and its source, for use in a message.
@@ -75,7 +72,7 @@ pub fn check_value(case: Case<'_>) -> Option<Finding> {
     let absent = machine.map_or(0, |machine| {
         intended.iter().filter(|entry| unmasked_index(entry, machine).is_none()).count()
     });
-    if is_well_formed && case.explains_a_lack_of(absent.max(1)) {
+    if is_well_formed && case.explains_missing_gpus(absent.max(1)) {
         return None;
     }
     let is_enough = case.plan.asked.as_ref().is_some_and(|asked| asked.value as usize <= shown);

@@ -1,6 +1,6 @@
 //! Compares the node with the resources that SLURM granted. `placer::slurm` checks the job's shape.
 
-use super::{Case, Check};
+use crate::checks::case::{Case, Check};
 use crate::model::finding::{Finding, codes};
 use crate::model::source::Source;
 use crate::text::count;
@@ -26,7 +26,7 @@ codes! {
 pub const CHECKS: &[Check] = &[gpus_missing, gpus_unused, few_cpus];
 
 fn gpus_missing(case: Case<'_>) -> Vec<Finding> {
-    let finding = case.plan.part.shortfall(&case.facts.gpus).map(|(seen, granted)| {
+    let finding = case.plan.assignment.shortfall(&case.facts.gpus).map(|(seen, granted)| {
         let message =
             format!("SLURM granted {} on this node, but the driver shows {seen}", count(granted, "GPU"));
         GPUS_MISSING
@@ -37,8 +37,8 @@ fn gpus_missing(case: Case<'_>) -> Vec<Finding> {
 }
 
 fn gpus_unused(Case { plan, .. }: Case<'_>) -> Vec<Finding> {
-    let (Some(grant), Some(asked)) = (&plan.part.grant, &plan.asked) else { return Vec::new() };
-    let used = plan.workers.value.saturating_mul(plan.part.gpu_share.of);
+    let (Some(grant), Some(asked)) = (&plan.assignment.grant, &plan.asked) else { return Vec::new() };
+    let used = plan.workers.value.saturating_mul(plan.assignment.gpu_share.of);
     let finding = (plan.on_gpus && asked.value == plan.workers.value && used < grant.visible).then(|| {
         let message = format!(
             "{} puts workers on {used} of the {} GPUs that SLURM granted",
@@ -50,7 +50,7 @@ fn gpus_unused(Case { plan, .. }: Case<'_>) -> Vec<Finding> {
 }
 
 fn few_cpus(Case { facts, plan, .. }: Case<'_>) -> Vec<Finding> {
-    let workers = plan.workers.value.saturating_mul(plan.part.gpu_share.of);
+    let workers = plan.workers.value.saturating_mul(plan.assignment.gpu_share.of);
     let cpus = facts.slurm.as_ref().and_then(|slurm| slurm.cpus_on_node);
     // If the cluster enforces the allocation, the check of the CPU affinity has already reported this.
     let is_enforced = facts.host.cpus.len() < facts.host.online_cpus.min(plan.workers.value as usize);

@@ -1,15 +1,11 @@
 //! Compares the number of workers with the numbers of GPUs and machines.
 
-use super::Case;
+use crate::checks::case::Case;
 use crate::model::finding::{Finding, codes};
 use crate::model::mask;
 use crate::model::source::{Source, Sourced};
-use crate::request::{MOST_WORKERS, Workers};
+use crate::request::{MAX_WORKERS_PER_NODE, Workers};
 use crate::text::count;
-
-pub use too_few_gpus as against_gpus; // OLD NAME
-pub use too_many as against_reason; // OLD NAME
-pub use uneven_total as against_machines; // OLD NAME
 
 codes! {
     /// The job asks for more workers than there are visible GPUs. The extra workers would fail with "invalid
@@ -36,15 +32,15 @@ pub fn too_few_gpus(case: Case<'_>) -> Option<Finding> {
     let Case { request, facts, plan } = case;
     let asked = plan.asked.as_ref().filter(|_| plan.on_gpus)?;
     let visible = facts.gpus.visible.count().filter(|visible| *visible > 0)?;
-    let launchers = plan.part.gpu_share.of;
+    let launchers = plan.assignment.gpu_share.of;
     let needed = asked.value.saturating_mul(launchers);
-    let mask = request.shape.mask.as_ref();
-    let seen = match (mask, request.preflight.assume_gpus) {
+    let mask = facts.mask.as_ref();
+    let seen = match (mask, request.checks.assume_gpus) {
         (Some(mask), _) => format!("{} leaves {}", super::mask::described(mask), count(visible, "GPU")),
         (None, Some(_)) => format!("`--assume-gpus` gives {}", count(visible, "GPU")),
         (None, None) => format!("the driver finds {}", count(visible, "GPU")),
     };
-    let share = match plan.part.workers.as_ref().map(|workers| workers.value) {
+    let share = match plan.assignment.workers.as_ref().map(|workers| workers.value) {
         Some(Workers::Total(total)) if total != needed => format!(" on this node ({total} in total)"),
         _ if launchers > 1 => format!(" in each of this node's {launchers} tasks"),
         _ => String::new(),
@@ -55,7 +51,7 @@ pub fn too_few_gpus(case: Case<'_>) -> Option<Finding> {
         let message = format!("{wanted} and {seen}, so `--fit` starts {}", plan.workers.value);
         return Some(FITTED.note(message, "").about(&asked.source));
     }
-    let is_explained = case.explains_a_lack_of(needed.saturating_sub(visible) as usize)
+    let is_explained = case.explains_missing_gpus(needed.saturating_sub(visible) as usize)
         || mask.is_some_and(|mask| {
             mask::read(&mask.value).skipped.is_some() && mask::intended(&mask.value).len() >= needed as usize
         });
@@ -63,8 +59,8 @@ pub fn too_few_gpus(case: Case<'_>) -> Option<Finding> {
         return None;
     }
     let each = (visible / launchers).max(1);
-    let lower = match plan.part.workers.as_ref().map(|workers| workers.value) {
-        Some(Workers::Total(_)) => format!("--num_processes {}", each.saturating_mul(plan.part.nodes)),
+    let lower = match plan.assignment.workers.as_ref().map(|workers| workers.value) {
+        Some(Workers::Total(_)) => format!("--num_processes {}", each.saturating_mul(plan.assignment.nodes)),
         _ => format!("--nproc-per-node {each}"),
     };
     let hint = match mask.map(|mask| &mask.source) {
@@ -77,7 +73,7 @@ pub fn too_few_gpus(case: Case<'_>) -> Option<Finding> {
 }
 
 pub fn uneven_total(case: Case<'_>) -> Option<Finding> {
-    let (part, started) = (&case.plan.part, case.plan.workers.value);
+    let (part, started) = (&case.plan.assignment, case.plan.workers.value);
     let workers = part.workers.as_ref()?;
     let is_kept = case.plan.asked.as_ref().is_some_and(|asked| asked.value == started);
     let total = match workers.value {
@@ -101,9 +97,13 @@ pub fn uneven_total(case: Case<'_>) -> Option<Finding> {
 }
 
 pub fn too_many(case: Case<'_>) -> Option<Finding> {
-    let workers = Some(&case.plan.workers).filter(|workers| workers.value > MOST_WORKERS)?;
+    let workers = Some(&case.plan.workers).filter(|workers| workers.value > MAX_WORKERS_PER_NODE)?;
     let message = format!("{} asks for {} workers on one node", origin(workers), workers.value);
-    Some(TOO_MANY_WORKERS.error(message, format!("ask for {MOST_WORKERS} at most")).about(&workers.source))
+    Some(
+        TOO_MANY_WORKERS
+            .error(message, format!("ask for {MAX_WORKERS_PER_NODE} at most"))
+            .about(&workers.source),
+    )
 }
 
 /// The source of the count, as the subject of a sentence.

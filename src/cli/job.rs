@@ -10,7 +10,7 @@ use super::values;
 use crate::accelerate::Given;
 use crate::model::environment::Environment;
 use crate::model::source::{Source, Sourced};
-use crate::request::{Format, Mode, Persona, Target, TargetKind};
+use crate::request::{Format, Mode, ProgramName, Target, TargetKind};
 
 /// Variables that can replace an option, in addition to torchrun's `PET_*` variables.
 const FALLBACKS: [(&str, &str); 4] = [
@@ -25,7 +25,7 @@ const FALLBACKS: [(&str, &str); 4] = [
 pub struct JobArguments {
     pub(super) mode: Mode,
     pub(super) options: Options,
-    pub(super) persona: Persona,
+    pub(super) program_name: ProgramName,
     pub(super) arguments: Vec<OsString>,
     pub(super) accelerate: Given,
     /// Whether the job uses torchrun's name, or an option that only torchrun has.
@@ -74,19 +74,19 @@ impl JobArguments {
     ) -> Vec<Sourced<&'a OsStr>> {
         let variable = |name: &str| {
             let value = environment.get_os(name).filter(|value| !value.is_empty())?;
-            Some(Source::variable(name).gave(value))
+            Some(Source::variable(name).with_value(value))
         };
         let fallback = FALLBACKS.iter().find(|(option, _)| *option == spec.name);
         let fallback = fallback.and_then(|(_, name)| variable(name));
         let Some(spelling) = words.spellings.get(&spec.name) else {
-            let pet = spec.variable().filter(|_| self.persona != Persona::Accelerate);
+            let pet = spec.variable().filter(|_| self.program_name != ProgramName::Accelerate);
             return pet.and_then(|name| variable(&name)).or(fallback).into_iter().collect();
         };
         let typed: Vec<_> = match spec.value {
             Some(_) => matches.get_raw(&spec.name).into_iter().flatten().collect(),
             None => vec![OsStr::new("true")],
         };
-        let typed = typed.into_iter().map(|text| Source::flag(spelling).gave(text));
+        let typed = typed.into_iter().map(|text| Source::flag(spelling).with_value(text));
         fallback.filter(|_| spec.owner == Owner::Gpulaunch).into_iter().chain(typed).collect()
     }
 
@@ -95,7 +95,7 @@ impl JobArguments {
             Ok(())
         } else if spec.owner == Owner::AccelerateTable {
             let value = <String as values::OptionValue>::parse(text.value)?;
-            self.accelerate.insert(spec.name.replace('-', "_"), text.source.gave(value));
+            self.accelerate.insert(spec.name.replace('-', "_"), text.source.with_value(value));
             Ok(())
         } else {
             self.options.set(&spec.name, text)
@@ -104,7 +104,7 @@ impl JobArguments {
 
     pub(super) fn take_target(&mut self, words: &SplitArguments) -> Result<(), String> {
         let Options { module, no_python, run_path, print_completion, .. } = &self.options;
-        let is_plain_command = words.after_separator && self.persona == Persona::Gpulaunch;
+        let is_plain_command = words.after_separator && self.program_name == ProgramName::Gpulaunch;
         let kind = match (run_path, module, no_python) {
             (Some(_), _, _) => TargetKind::RunPath,
             (None, Some(module), Some(no_python)) => {
@@ -129,7 +129,7 @@ impl JobArguments {
         if let Some(mistake) = shell_mistake(name) {
             return Err(format!("`{}` was read as the script's name: {mistake}", name.display()));
         }
-        if name == "check" && kind == TargetKind::Script && self.persona == Persona::Gpulaunch {
+        if name == "check" && kind == TargetKind::Script && self.program_name == ProgramName::Gpulaunch {
             return Err("`check` goes first, before any option".to_owned());
         }
         // argparse removes one `--`: the one before the script, or otherwise one directly after the script.

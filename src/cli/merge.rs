@@ -12,7 +12,7 @@ use crate::model::finding::{Finding, codes};
 use crate::model::mask;
 use crate::model::source::{Source, Sourced};
 use crate::request::{
-    Backend, Binding, CheckOptions, ConfigFile, Logging, Mode, NodeRange, Persona, RendezvousOptions,
+    Backend, Binding, CheckOptions, ConfigFile, Logging, Mode, NodeRange, ProgramName, RendezvousOptions,
     Reporting, Request, Shape, Supervision, Workers,
 };
 
@@ -91,7 +91,7 @@ impl JobArguments {
     ) -> (Request, Vec<Finding>) {
         let options = &self.options;
         let uses_accelerate =
-            config.is_some() || !self.accelerate.is_empty() || self.persona == Persona::Accelerate;
+            config.is_some() || !self.accelerate.is_empty() || self.program_name == ProgramName::Accelerate;
         let (settings, mut findings) = if uses_accelerate {
             accelerate::resolve(config, &self.given_to_accelerate(), &environment)
         } else {
@@ -106,13 +106,13 @@ impl JobArguments {
 
         let request = Request {
             mode: self.mode,
-            persona: self.persona,
+            program_name: self.program_name,
             config: file,
             shape,
             rendezvous,
             supervision: self.supervision(),
             logging: self.logging(),
-            preflight: CheckOptions {
+            checks: CheckOptions {
                 policy: FindingPolicy {
                     allow: value(&options.allow).unwrap_or_default(),
                     strict: options.strict.is_some(),
@@ -147,7 +147,7 @@ impl JobArguments {
         ];
         let torchrun_flags = torchrun_flags
             .into_iter()
-            .filter_map(|(name, source)| Some((name.to_owned(), source?.gave(String::new()))));
+            .filter_map(|(name, source)| Some((name.to_owned(), source?.with_value(String::new()))));
         self.accelerate.clone().into_iter().chain(torchrun_flags).collect()
     }
 
@@ -166,25 +166,27 @@ impl JobArguments {
         let workers = merger.choose_by(options.nproc_per_node.clone(), total, |one, other| {
             matches!((one, other), (Workers::PerNode(each), Workers::Total(all)) if each.checked_mul(max_nodes) == Some(*all))
         });
-        let workers = workers
-            .or((self.persona == Persona::Torchrun).then(|| Source::Default.gave(Workers::PerNode(1))));
+        let workers = workers.or((self.program_name == ProgramName::Torchrun)
+            .then(|| Source::Default.with_value(Workers::PerNode(1))));
 
         let has_torchrun_counts = options.nproc_per_node.is_some() || options.nnodes.is_some();
         let unranked = settings.unranked.clone().filter(|_| !has_torchrun_counts);
         let is_plain_command = self.target.as_ref().is_none_or(|target| !target.templated);
-        let unranked_if_alone =
-            settings.unranked_if_alone && uses_accelerate && !self.is_torchrun && !is_plain_command;
+        let unranked_if_one_worker =
+            settings.unranked_if_one_worker && uses_accelerate && !self.is_torchrun && !is_plain_command;
         let may_use_cpus = match value(&workers) {
             _ if unranked.is_some() => true,
             Some(Workers::PerNode(_) | Workers::Auto) => true,
-            None | Some(Workers::Total(1)) => unranked_if_alone && self.persona == Persona::Accelerate,
+            None | Some(Workers::Total(1)) => {
+                unranked_if_one_worker && self.program_name == ProgramName::Accelerate
+            }
             _ => options.nproc_per_node.as_ref().is_some_and(|given| given.value != Workers::PerGpu),
         };
 
         let mask = settings.gpu_ids.clone().or_else(|| environment.sourced(mask::VARIABLE));
         let hidden = mask.clone().filter(|mask| may_use_cpus && mask::hides_on_purpose(&mask.value));
         let per_cpu = workers.clone().filter(|workers| workers.value == Workers::PerCpu);
-        let affinity = settings.cpu_affinity.clone().map(|source| source.gave(Binding::Node));
+        let affinity = settings.cpu_affinity.clone().map(|source| source.with_value(Binding::Node));
         Shape {
             node_rank: merger.choose(options.node_rank.clone(), settings.machine_rank.clone()),
             cpu: settings.cpu.clone().or(source(&per_cpu)).or(source(&hidden)),
@@ -195,7 +197,7 @@ impl JobArguments {
             nodes,
             mask,
             unranked,
-            unranked_if_alone,
+            unranked_if_one_worker,
             may_use_cpus,
         }
     }
@@ -209,9 +211,9 @@ impl JobArguments {
         let (host, port) =
             match options.rdzv_endpoint.clone().filter(|given| given.value != Endpoint::default()) {
                 Some(Sourced { value: endpoint, source }) => (
-                    endpoint.host.map(|host| source.clone().gave(host)),
+                    endpoint.host.map(|host| source.clone().with_value(host)),
                     // c10d has its own default port. A static endpoint has none, so it uses the master port.
-                    endpoint.port.map(|port| source.gave(port)).or(port.filter(|_| !is_c10d)),
+                    endpoint.port.map(|port| source.with_value(port)).or(port.filter(|_| !is_c10d)),
                 ),
                 None => (host.map(|host| host.map(|host| unbracketed(&host).to_owned())), port),
             };

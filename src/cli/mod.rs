@@ -19,11 +19,8 @@ pub use self::job::JobArguments;
 use self::options::{Options, Owner};
 use crate::accelerate::Given;
 use crate::model::environment::Environment;
-use crate::request::{Mode, Persona};
+use crate::request::{Mode, ProgramName};
 use crate::text::printable;
-
-pub use JobArguments as Job; // OLD NAME
-pub use ParsedCommand as Invocation; // OLD NAME
 
 #[derive(Debug)]
 pub enum ParsedCommand {
@@ -38,19 +35,19 @@ pub fn parse(arguments: &[OsString], environment: &Environment) -> Result<Parsed
     let name = arguments.first().and_then(|name| Path::new(name).file_name()?.to_str());
     let after = |count: usize| arguments.get(count..).unwrap_or_default();
     let first = after(1).first().and_then(|word| word.to_str());
-    let (persona, is_check, words) = match (name, first) {
-        (Some("torchrun"), _) => (Persona::Torchrun, false, after(1)),
-        (Some("accelerate-launch"), _) => (Persona::Accelerate, false, after(1)),
-        (Some("accelerate"), Some("launch")) => (Persona::Accelerate, false, after(2)),
+    let (program_name, is_check, words) = match (name, first) {
+        (Some("torchrun"), _) => (ProgramName::Torchrun, false, after(1)),
+        (Some("accelerate-launch"), _) => (ProgramName::Accelerate, false, after(1)),
+        (Some("accelerate"), Some("launch")) => (ProgramName::Accelerate, false, after(2)),
         (Some("accelerate"), _) => return Ok(ParsedCommand::RealAccelerate),
         // The user replaced only the first word of `accelerate launch`.
-        (_, Some("launch")) => (Persona::Gpulaunch, false, after(2)),
-        (_, Some("check")) => (Persona::Gpulaunch, true, after(2)),
+        (_, Some("launch")) => (ProgramName::Gpulaunch, false, after(2)),
+        (_, Some("check")) => (ProgramName::Gpulaunch, true, after(2)),
         (_, Some(word)) if word == "help" || <Tool as clap::Subcommand>::has_subcommand(word) => {
             let matches = command::with_subcommands().try_get_matches_from(arguments)?;
             return Tool::from_arg_matches(&matches).map(ParsedCommand::Tool);
         }
-        _ => (Persona::Gpulaunch, false, after(1)),
+        _ => (ProgramName::Gpulaunch, false, after(1)),
     };
 
     let specs = command::specs();
@@ -72,10 +69,10 @@ pub fn parse(arguments: &[OsString], environment: &Environment) -> Result<Parsed
     let mut job = JobArguments {
         mode: if is_check { Mode::Check } else { Mode::Launch },
         options: Options::default(),
-        persona,
+        program_name,
         arguments: after(1).to_vec(),
         accelerate: Given::default(),
-        is_torchrun: persona == Persona::Torchrun,
+        is_torchrun: program_name == ProgramName::Torchrun,
         target: None,
     };
     let complete = |job: &mut JobArguments| {

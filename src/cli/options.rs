@@ -92,7 +92,7 @@ macro_rules! options {
                     $($(stringify!($field) => {
                         let value = <$type>::parse(text.value)?;
                         let earlier = self.$field.take().map(|earlier| earlier.value);
-                        self.$field = Some(text.source.gave(value.merge_with(earlier)));
+                        self.$field = Some(text.source.with_value(value.merge_with(earlier)));
                     })+)+
                     _ => return Err("no such option".to_owned()),
                 }
@@ -164,7 +164,7 @@ options! {
         format: Format as "FORMAT", Gpulaunch;
         /// Do not print the launch line and notes
         quiet: (), Gpulaunch, 'q';
-        /// Log what the launcher does [variable: GPULAUNCH_LOG, a filter]
+        /// Log what the launcher does, and print the errors that the guard ignores [variable: GPULAUNCH_LOG, a filter]
         verbose: (), Gpulaunch, 'v';
         /// Where `--tee` and `--redirects` put each worker's log files
         log_dir: PathBuf as "DIR", TorchrunAndAccelerate;

@@ -37,7 +37,7 @@ fn a_suggested_command_keeps_the_program_name_and_subcommand() {
         ("accelerate launch a.py", "accelerate launch --new a.py"),
         ("accelerate-launch a.py", "accelerate launch --new a.py"),
     ] {
-        assert_eq!(merged(line).0.again_with("--new"), again);
+        assert_eq!(merged(line).0.command_line_with("--new"), again);
     }
 }
 
@@ -80,15 +80,15 @@ fn flags_override_variables_and_keep_their_spelling() {
     let (flag, pet) = (Source::flag, Source::variable("PET_NPROC_PER_NODE"));
     let table = [
         ("gpulaunch a.py", None),
-        ("torchrun a.py", Some(Source::Default.gave(Workers::PerNode(1)))),
-        ("PET_NPROC_PER_NODE=auto gpulaunch a.py", Some(pet.gave(Workers::Auto))),
+        ("torchrun a.py", Some(Source::Default.with_value(Workers::PerNode(1)))),
+        ("PET_NPROC_PER_NODE=auto gpulaunch a.py", Some(pet.with_value(Workers::Auto))),
         (
             "PET_NPROC_PER_NODE=bad gpulaunch --nproc 1 --nproc_per=2 a.py",
-            Some(flag("--nproc_per").gave(Workers::PerNode(2))),
+            Some(flag("--nproc_per").with_value(Workers::PerNode(2))),
         ),
         (
             "PET_NPROC_PER_NODE=8 gpulaunch --num_processes 2 a.py",
-            Some(flag("--num_processes").gave(Workers::Total(2))),
+            Some(flag("--num_processes").with_value(Workers::Total(2))),
         ),
         ("PET_NPROC_PER_NODE=8 accelerate launch a.py", None),
     ];
@@ -159,7 +159,7 @@ fn usage_errors_name_the_cause() {
 #[test]
 fn allowed_codes_from_all_sources_are_combined() {
     let line = "GPULAUNCH_ALLOW=fitted gpulaunch --allow too-few-gpus --allow gpus-hidden,mask-misread a.py";
-    assert_eq!(merged(line).0.preflight.policy.allow.len(), 4);
+    assert_eq!(merged(line).0.checks.policy.allow.len(), 4);
 }
 
 fn word() -> impl Strategy<Value = String> {

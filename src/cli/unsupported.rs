@@ -13,7 +13,7 @@ codes! {
 
 pub fn findings(options: &Options) -> Vec<Finding> {
     let store_type =
-        options.rdzv_conf.clone().and_then(|conf| Some(conf.source.gave(conf.value.store_type?)));
+        options.rdzv_conf.clone().and_then(|conf| Some(conf.source.with_value(conf.value.store_type?)));
     let rows: [(_, &[&str], _, _); 4] = [
         (
             &options.rdzv_backend,

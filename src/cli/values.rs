@@ -10,7 +10,9 @@ use clap_complete::Shell;
 use nix::sys::signal::Signal;
 
 use crate::model::finding::{self, Code};
-use crate::request::{Binding, Format, MOST_WORKERS, NodeRange, OnHang, StreamChoice, Streams, Workers};
+use crate::request::{
+    Binding, Format, MAX_WORKERS_PER_NODE, NodeRange, OnHang, StreamChoice, Streams, Workers,
+};
 use crate::text::join;
 
 /// Much longer than any job, but small enough that adding times cannot overflow.
@@ -139,9 +141,9 @@ impl OptionValue for u32 {
 impl OptionValue for GpuCount {
     fn from_text(text: &str) -> Result<Self, String> {
         let count = u32::from_text(text)?;
-        (count <= MOST_WORKERS)
+        (count <= MAX_WORKERS_PER_NODE)
             .then_some(Self(count))
-            .ok_or_else(|| format!("expected the number of GPUs on one node, {MOST_WORKERS} at most"))
+            .ok_or_else(|| format!("expected the number of GPUs on one node, {MAX_WORKERS_PER_NODE} at most"))
     }
 }
 
@@ -283,7 +285,7 @@ impl OptionValue for BTreeSet<String> {
 }
 
 fn code(typed: &str) -> Result<String, String> {
-    finding::code_among(typed, &Vec::from_iter(Code::all().iter().map(|code| code.name))).map(str::to_owned)
+    finding::find_code(typed, &Vec::from_iter(Code::all().iter().map(|code| code.name))).map(str::to_owned)
 }
 
 #[cfg(test)]

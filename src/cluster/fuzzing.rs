@@ -23,7 +23,7 @@ use crate::request::{NodeRange, Request};
 /// advances the clock.
 pub fn play(script: &[u8]) {
     let mut request = Request::default();
-    request.shape.nodes = Some(Source::Default.gave(NodeRange { min: 2, max: 2 }));
+    request.shape.nodes = Some(Source::Default.with_value(NodeRange { min: 2, max: 2 }));
     let Role::MultiNode(plan) = placer::detect(&request.environment).assign(&request, "host").role else {
         unreachable!("two nodes need a rendezvous")
     };

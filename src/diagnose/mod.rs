@@ -19,7 +19,6 @@ mod signatures;
 mod tests;
 mod writer;
 
-pub use self::JobContext as Context; // OLD NAME
 pub use self::job::{JobContext, exit_code, job};
 pub use self::log::log;
 pub use self::signatures::Signature;

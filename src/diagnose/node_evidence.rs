@@ -2,7 +2,7 @@
 
 use super::signatures::{ErrorRole, GPU_FAULT, HOST_OOM, KILLED, LOADER_WORKER_DIED, SHARED_MEMORY};
 use crate::checks;
-use crate::facts::aftermath::FactsAfterFailure;
+use crate::facts::after_failure::FactsAfterFailure;
 use crate::facts::gpu::{Device, Driver, Gpus, Xid};
 use crate::facts::host::Space;
 use crate::model::failure::Failure;
@@ -55,7 +55,7 @@ impl Failure {
         if let Some(hardware_fault) = hardware_fault(gpus, own_gpu, facts.xids.as_deref().unwrap_or_default())
         {
             self.set_cause(&GPU_FAULT);
-            self.verdict = Some(format!("the node: {hardware_fault}"));
+            self.fault_reason = Some(format!("the node: {hardware_fault}"));
             self.notes.clear();
             self.rerun = None;
             return;
@@ -71,7 +71,7 @@ impl Failure {
         if gpus.why_health_is_unknown().is_none() && !has_waited {
             self.fault = self.fault.or(Some(Fault::Job));
         }
-        self.verdict = Some(match self.fault {
+        self.fault_reason = Some(match self.fault {
             Some(Fault::Node) => format!("the node, according to the error message; {health}"),
             Some(_) => format!("the job, not the node: {health}"),
             None => format!("unknown: {health}"),
@@ -113,7 +113,7 @@ fn hardware_fault(gpus: &Gpus, own_gpu: Option<&Device>, xids: &[Xid]) -> Option
     let reported =
         faults.into_iter().find(|fault| fault.severity == Severity::Error).map(|fault| fault.message);
     logged.or(reported).or_else(|| match gpus.visible {
-        Driver::Failed { .. } | Driver::Crashed { .. } | Driver::Silent => {
+        Driver::Failed { .. } | Driver::Crashed { .. } | Driver::TimedOut => {
             Some("the driver worked before the job, and does not work now".to_owned())
         }
         _ => (gpus.lost() > 0).then(|| format!("NVML cannot reach {}", count(gpus.lost(), "GPU"))),

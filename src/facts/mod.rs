@@ -1,6 +1,6 @@
 //! One snapshot of everything that pre-flight looks at. All the looking happens below here.
 
-pub mod aftermath;
+pub mod after_failure;
 pub mod gpu;
 pub mod host;
 pub mod program;
@@ -19,12 +19,12 @@ pub struct Facts {
     pub mask: Option<Sourced<String>>,
     pub gpus: gpu::Gpus,
     pub host: host::Host,
-    pub slurm: Option<slurm::Slurm>,
+    pub slurm: Option<slurm::SlurmAllocation>,
     /// Absent where `check` was given no command.
     pub program: Option<program::Program>,
     /// With no command, the Python that a script would get.
     pub python: Option<program::Python>,
-    pub unusable_deepspeed_file: Option<program::deepspeed::Unusable>,
+    pub unusable_deepspeed_file: Option<program::deepspeed::UnusableFile>,
     pub working_directory: PathBuf,
 }
 
@@ -41,21 +41,21 @@ impl Facts {
 }
 
 /// SLURM has been looked at before, since it decides whether this node takes part at all.
-pub fn look(request: &Request, slurm: Option<slurm::Slurm>) -> (Facts, gpu::Linger) {
+pub fn collect(request: &Request, slurm: Option<slurm::SlurmAllocation>) -> (Facts, gpu::IdleProbe) {
     let without_gpus = || Facts {
-        host: host::look(request),
-        program: program::look(request),
+        host: host::collect(request),
+        program: program::collect(request),
         python: request.target.is_none().then(|| program::default_python(request)).flatten(),
-        unusable_deepspeed_file: program::deepspeed::look(request),
+        unusable_deepspeed_file: program::deepspeed::find_unusable(request),
         working_directory: std::env::current_dir().unwrap_or_default(),
         ..Facts::default()
     };
-    let (facts, (gpus, linger)) = thread::scope(|scope| {
+    let (facts, (gpus, idle_probe)) = thread::scope(|scope| {
         let is_slow = request.shape.cpu.is_none();
         let meanwhile =
             is_slow.then(|| thread::Builder::new().spawn_scoped(scope, without_gpus).ok()).flatten();
-        let gpus = gpu::look(request);
+        let gpus = gpu::collect(&gpu::ProbeSettings::new(request, request.shape.mask.as_ref()));
         (meanwhile.and_then(|looking| looking.join().ok()).unwrap_or_else(without_gpus), gpus)
     });
-    (Facts { mask: request.shape.mask.clone(), gpus, slurm, ..facts }, linger)
+    (Facts { mask: request.shape.mask.clone(), gpus, slurm, ..facts }, idle_probe)
 }

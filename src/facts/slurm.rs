@@ -1,7 +1,7 @@
 //! What SLURM has allocated on this node.
 
 #[derive(Clone, Debug, Default)]
-pub struct Slurm {
+pub struct SlurmAllocation {
     pub job_id: String,
     /// SLURM's name for this node, which can differ from its host name.
     pub node: Option<String>,

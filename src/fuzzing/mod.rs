@@ -21,13 +21,13 @@ pub const PARSERS: [(&str, Parser); 5] = [
 
 fn mask(bytes: &[u8]) {
     let text = String::from_utf8_lossy(bytes);
-    let meant = mask::meant(&text);
+    let meant = mask::intended(&text);
     assert_eq!(
         mask::read(&join(&meant, ",")).entries,
         meant,
         "the driver must read a corrected mask as the intended GPUs"
     );
-    assert!(mask::shows_among(&text, 8) <= 8);
+    assert!(mask::count_visible(&text, 8) <= 8);
 }
 
 fn hosts(bytes: &[u8]) {
@@ -39,8 +39,8 @@ fn config(bytes: &[u8]) {
     let Ok(config) = Config::parse(Path::new("fuzz.yaml"), bytes) else { return };
     let environment = Environment::default();
     let (settings, _) = accelerate::resolve(Some(&config), &Given::new(), &environment);
-    settings.against_version(Some("0.1"));
-    settings.variables(&accelerate::Context {
+    settings.check_version(Some("0.1"));
+    settings.variables(&accelerate::NodeContext {
         environment: &environment,
         working_directory: Path::new("/"),
         local_workers: 2,

@@ -55,7 +55,7 @@ impl Guard {
     }
 
     /// Makes the worker load the guard, and drops the rank's connections from earlier attempts.
-    pub fn arm(&self, worker: &mut Worker, inherited: &Environment) {
+    pub fn add_to_worker(&self, worker: &mut Worker, inherited: &Environment) {
         lock(&self.connections).remove(&worker.rank);
         let variables = guard_variables(worker, inherited, &self.archive.path, &self.socket);
         worker.variables.extend(variables);
@@ -139,6 +139,6 @@ fn guard_variables(worker: &Worker, inherited: &Environment, archive: &str, sock
         }
     }
     [(PYTHONPATH, path), (SETTINGS, settings)]
-        .map(|(name, value)| (name.to_owned(), Source::Default.gave(value)))
+        .map(|(name, value)| (name.to_owned(), Source::Default.with_value(value)))
         .into()
 }

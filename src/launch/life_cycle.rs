@@ -75,7 +75,7 @@ impl LifeCycle<'_> {
     /// `check` and `--dry-run`. Only `--smoke` starts workers.
     fn check(&mut self, mut findings: Vec<Finding>) -> u8 {
         let mut smoke = None;
-        if self.preflight.request.preflight.smoke && finding::refusal(&findings).is_none() {
+        if self.preflight.request.checks.smoke && finding::refusal(&findings).is_none() {
             let (test, found) = SmokeTest::on_gpus(&self.preflight, self.reporter);
             findings.extend(self.reporter.rate(found));
             smoke = Some(test);
@@ -167,8 +167,8 @@ impl LifeCycle<'_> {
         let is_stopping = self.group.is_stopping();
         let own = AttemptResults { outcome, errors, max_restarts, is_stopping, lacks_launcher: false };
         let Preflight { request, plan, .. } = &self.preflight;
-        let rerun = &request.again_with("--launch-blocking");
-        let context = diagnose::Context { rerun, launch_blocking: plan.launch_blocking.value };
+        let rerun = &request.command_line_with("--launch-blocking");
+        let context = diagnose::JobContext { rerun, launch_blocking: plan.launch_blocking.value };
         self.group.conclude(own, &|results| restart::decide(number, results, &context))
     }
 

@@ -15,7 +15,7 @@ mod state;
 mod watch;
 
 use self::preflight::Preflight;
-use crate::cli::Job;
+use crate::cli::JobArguments;
 use crate::model::environment::Environment;
 use crate::model::exit;
 use crate::model::finding::{self, Finding, Topic};
@@ -24,13 +24,13 @@ use crate::report::{Record, Reporter};
 use crate::request::Request;
 use crate::{accelerate, facts, supervise};
 
-pub fn run(job: Job, environment: Environment) -> u8 {
+pub fn run(job: JobArguments, environment: Environment) -> u8 {
     supervise::prepare_process();
     let file = job.config_file(|| accelerate::default_config(&environment));
     let config = file.as_ref().map(|file| accelerate::read(&file.path)).transpose();
     let (request, mut findings) =
         job.request(file, config.as_ref().ok().and_then(Option::as_ref), environment);
-    let reporter = Reporter::new(request.preflight.policy.clone(), request.reporting.quiet);
+    let reporter = Reporter::new(request.checks.policy.clone(), request.reporting.quiet);
     // `--allow` does not apply to this error: the job would run without its settings.
     let config_error = config.err();
 

@@ -1,7 +1,7 @@
 //! Examines this node, makes its plan, and checks the plan against the facts.
 
 use crate::checks::{self, Case};
-use crate::facts::gpu::{self, Gpus, Linger};
+use crate::facts::gpu::{self, Gpus, IdleProbe, ProbeSettings};
 use crate::facts::{self, Facts};
 use crate::model::finding::{Finding, Severity, Topic, codes};
 use crate::model::node::{GpuInfo, NodeInfo};
@@ -23,7 +23,7 @@ pub struct Preflight<'a> {
     /// The latest snapshot of this node.
     pub facts: Facts,
     pub plan: Plan,
-    pub linger: Linger,
+    pub idle_probe: IdleProbe,
 }
 
 impl<'a> Preflight<'a> {
@@ -33,7 +33,7 @@ impl<'a> Preflight<'a> {
         scheduler: Option<&dyn Scheduler>,
         assignment: Assignment,
     ) -> (Self, Vec<Finding>) {
-        let (facts, linger) = facts::look(request, scheduler.map(Scheduler::allocation));
+        let (facts, idle_probe) = facts::collect(request, scheduler.map(Scheduler::allocation));
         let correction = scheduler
             .zip(assignment.grant.as_ref())
             .and_then(|(scheduler, grant)| scheduler.correct_mask(grant, facts.mask.as_ref(), &facts.gpus));
@@ -46,15 +46,19 @@ impl<'a> Preflight<'a> {
         };
         let plan = Plan::make(request, &facts, assignment);
         tracing::debug!(gpus = ?facts.gpus, host = ?facts.host, ?plan, "examined this node");
-        let preflight = Self { request, facts, plan, linger };
+        let preflight = Self { request, facts, plan, idle_probe };
         let mut findings = Vec::from_iter(mask_finding);
         findings.extend(checks::run(preflight.case()));
-        findings.extend(request.reporting.file.as_ref().and_then(report::file::try_out));
+        findings.extend(request.reporting.file.as_ref().and_then(report::file::check_writable));
         (preflight, findings)
     }
 
     pub fn case(&self) -> Case<'_> {
         Case { request: self.request, facts: &self.facts, plan: &self.plan }
+    }
+
+    pub fn probe_settings(&self) -> ProbeSettings {
+        ProbeSettings::new(self.request, self.facts.mask.as_ref())
     }
 
     pub fn workers(&self, place: &Placement, attempt: u32) -> Vec<Worker> {
@@ -83,8 +87,8 @@ impl<'a> Preflight<'a> {
             return Vec::new();
         }
         let before = self.facts.gpus.visible.count().unwrap_or(0);
-        let (gpus, linger) = gpu::look(self.request);
-        (self.facts, self.linger) = (Facts { gpus, ..self.facts.clone() }, linger);
+        let (gpus, idle_probe) = gpu::collect(&self.probe_settings());
+        (self.facts, self.idle_probe) = (Facts { gpus, ..self.facts.clone() }, idle_probe);
 
         let mut found = checks::run(self.case());
         found.retain(|finding| matches!(finding.topic, Topic::Driver | Topic::Gpus));

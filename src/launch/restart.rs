@@ -1,24 +1,24 @@
 //! What follows an attempt: the diagnosis, the exit code, and the restart policy.
 
-use crate::diagnose::{self, Context};
+use crate::diagnose::{self, JobContext};
 use crate::model::attempt::{AttemptResults, Decision};
 use crate::model::failure::Failure;
 use crate::model::finding;
 use crate::model::outcome::Ending;
 
 /// Decides for the whole job, after the attempt with this number, counted from 0.
-pub fn decide(attempt: u32, results: &AttemptResults, context: &Context<'_>) -> Decision {
+pub fn decide(attempt: u32, results: &AttemptResults, context: &JobContext<'_>) -> Decision {
     let (exit_code, failure) = match finding::refusal(&results.errors) {
         // A launcher is the cause, and the workers' errors only follow from that.
         Some(exit_code) => (exit_code, None),
         None => (diagnose::exit_code(&results.outcome), diagnose::job(&results.outcome, context)),
     };
-    Decision { exit_code, restart: is_due(attempt, results, failure.as_ref()), failure }
+    Decision { exit_code, restart: should_restart(attempt, results, failure.as_ref()), failure }
 }
 
 /// The restart policy. `failure` is the diagnosis of the workers. There is none if a launcher caused the
 /// end, and a restart would not fix that.
-pub fn is_due(attempt: u32, results: &AttemptResults, failure: Option<&Failure>) -> bool {
+pub fn should_restart(attempt: u32, results: &AttemptResults, failure: Option<&Failure>) -> bool {
     let workers_failed =
         failure.is_some() && matches!(results.outcome.ending, Ending::RankFailed | Ending::Hung);
     workers_failed && attempt < results.max_restarts && !results.is_stopping && !results.lacks_launcher
@@ -83,7 +83,7 @@ mod tests {
             ),
         ];
         for (case, attempt, results, exit_code, restart) in table {
-            let decision = decide(attempt, &results, &Context::default());
+            let decision = decide(attempt, &results, &JobContext::default());
             assert_eq!((decision.exit_code, decision.restart), (exit_code, restart), "{case}");
         }
     }

@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use super::preflight::Preflight;
 use super::watch::{Watch, Watcher, WholeJob};
-use crate::facts::aftermath::Baseline;
+use crate::facts::after_failure::Baseline;
 use crate::model::failure::Failure;
 use crate::model::finding::Finding;
 use crate::model::outcome::Outcome;
 use crate::plan::{Placement, Worker};
 use crate::report::{self, Redirection, Reporter};
 use crate::request::{Logging, Mode};
-use crate::supervise::{Handle, Notice, Settings, Supervisor};
+use crate::supervise::{Handle, Notice, Supervisor, SupervisorSettings};
 
 /// Dropping it waits until all output is written.
 pub struct Runner {
@@ -34,7 +34,7 @@ impl Runner {
         connect: impl FnOnce(Handle, Watch) -> Result<(Arc<dyn WholeJob>, Link), Finding>,
     ) -> Result<(Self, Link), Finding> {
         let request = preflight.request;
-        let supervisor = Supervisor::start(Settings {
+        let supervisor = Supervisor::start(SupervisorSettings {
             supervision: request.supervision.clone(),
             // The options for the job's output do not apply to the smoke test's workers.
             logging: if request.mode == Mode::Launch { request.logging.clone() } else { Logging::default() },
@@ -42,7 +42,7 @@ impl Runner {
             under_scheduler: request.environment.scheduler().is_some(),
         })?;
         let console = supervisor.handle();
-        let _redirection = reporter.redirect(move |text| console.say(text));
+        let _redirection = reporter.redirect(move |text| console.print(text));
         let (watch, commands) = Watch::new(&request.supervision, supervisor.handle());
         let (job, link) = connect(supervisor.handle(), watch.clone())?;
         Watcher::spawn(&watch, commands, Arc::clone(&job), reporter.clone());
@@ -62,10 +62,10 @@ impl Runner {
         findings: &mut Vec<Finding>,
     ) -> Result<Outcome, Finding> {
         self.baseline = Some(Baseline::take());
-        let workers = self.watch.arm(workers, &preflight.request.environment);
+        let workers = self.watch.add_guard(workers, &preflight.request.environment);
         self.supervisor.run(attempt, &place.run_id, &workers, &mut |notice| {
             match &notice {
-                Notice::Started => preflight.linger.workers_started(),
+                Notice::Started => preflight.idle_probe.workers_started(),
                 Notice::Warning(warning) => findings.extend(self.reporter.warn(warning.clone())),
                 _ => report::notices::print(&notice, &self.reporter),
             }
@@ -79,7 +79,8 @@ impl Runner {
     pub fn add_node_evidence(&self, preflight: &Preflight<'_>, failure: &mut Failure) {
         let is_here = failure.host.as_ref().is_none_or(|host| host == preflight.facts.node_name());
         if let Some(baseline) = self.baseline.as_ref().filter(|_| is_here) {
-            failure.add_evidence(&baseline.look(failure.concerns_gpu().then_some(preflight.request)));
+            let probe = failure.concerns_gpu().then(|| preflight.probe_settings());
+            failure.add_evidence(&baseline.collect(probe.as_ref()));
         }
     }
 }

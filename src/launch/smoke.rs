@@ -6,13 +6,13 @@ use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use super::preflight::Preflight;
+use crate::facts::gpu::ProbeSettings;
 use crate::facts::program::{Build, Python};
 use crate::model::failure::Failure;
 use crate::model::finding::Finding;
 use crate::model::outcome::Ending;
 use crate::plan::{Placement, Worker};
 use crate::report::Reporter;
-use crate::request::Request;
 use crate::smoke::{self, AllReduce};
 use crate::supervise::Handle;
 use crate::sys::descriptors;
@@ -29,11 +29,12 @@ impl SmokeTest {
     /// The first step: tests this launcher's GPUs.
     pub fn on_gpus(preflight: &Preflight<'_>, reporter: &Reporter) -> (Self, Vec<Finding>) {
         if preflight.facts.gpus.visible.devices().is_empty() {
-            let finding = with_torch(preflight).is_none().then(smoke::nothing_to_try);
+            let finding = with_torch(preflight).is_none().then(smoke::nothing_to_test);
             return (Self { proved: Vec::new() }, Vec::from_iter(finding));
         }
         let tested = smoke::devices(&own_share(preflight), &progress_printer(preflight, reporter));
-        let has_other_launchers = preflight.plan.part.nodes > 1 || preflight.plan.part.gpu_share.of > 1;
+        let has_other_launchers =
+            preflight.plan.assignment.nodes > 1 || preflight.plan.assignment.gpu_share.of > 1;
         let summary =
             tested.summary + if has_other_launchers { " (each launcher tries its own)" } else { "" };
         (Self { proved: vec![summary] }, tested.findings)
@@ -48,7 +49,7 @@ impl SmokeTest {
     ) -> Result<(), Finding> {
         match (ending, AllReduce::read(&run.result)) {
             (Ending::Finished, Some(measured)) => self.proved.push(measured.to_string()),
-            (Ending::Hung, _) => return Err(AllReduce::overdue(run.timeout)),
+            (Ending::Hung, _) => return Err(AllReduce::timed_out(run.timeout)),
             _ => return Err(AllReduce::failed(failure)),
         }
         Ok(())
@@ -79,7 +80,7 @@ impl AllReduceRun {
         handle: Handle,
         reporter: &Reporter,
     ) -> Result<Self, Finding> {
-        let python = with_torch(preflight).ok_or_else(smoke::nothing_to_try)?;
+        let python = with_torch(preflight).ok_or_else(smoke::nothing_to_test)?;
         let has_nccl = python.torch.as_ref().is_some_and(|torch| torch.build != Build::Cpu);
         let (result, path) = descriptors::nameless_file().map_err(AllReduce::not_started)?;
         let mut result_path = Some(path);
@@ -91,7 +92,7 @@ impl AllReduceRun {
                 AllReduce::command(&python.path, preflight.plan.on_gpus && has_nccl, result_path.take());
         }
         let (timeout, progress) =
-            (preflight.request.preflight.smoke_timeout, progress_printer(preflight, reporter));
+            (preflight.request.checks.smoke_timeout, progress_printer(preflight, reporter));
         progress(&format!("running an all-reduce on {}", count(place.world_size, "rank")));
         let _timer = start_timer(handle, timeout, progress).map_err(AllReduce::not_started)?;
         Ok(Self { workers, result, timeout, _timer })
@@ -109,7 +110,7 @@ fn start_timer(
         let pause = || timeout.saturating_sub(began.elapsed()).min(PROGRESS_EVERY);
         while done.recv_timeout(pause()) == Err(RecvTimeoutError::Timeout) {
             if began.elapsed() >= timeout {
-                return handle.end_hung();
+                return handle.end_as_hung();
             }
             progress(&format!("still waiting, {} s of {} s", began.elapsed().as_secs(), timeout.as_secs()));
         }
@@ -122,19 +123,18 @@ fn with_torch<'a>(preflight: &'a Preflight<'_>) -> Option<&'a Python> {
 }
 
 /// If each GPU has its own launcher, a context on another launcher's GPU would make that one find it busy.
-fn own_share(Preflight { request, plan, .. }: &Preflight<'_>) -> Request {
-    let mut request = (*request).clone();
-    if plan.part.gpu_share.of > 1 {
-        let own =
-            |mask: String| join(mask.split(',').take(plan.used_gpus.end).skip(plan.used_gpus.start), ",");
-        request.shape.mask = Some(plan.visible_devices.clone().map(own));
+fn own_share(preflight: &Preflight<'_>) -> ProbeSettings {
+    let plan = &preflight.plan;
+    if plan.assignment.gpu_share.of == 1 {
+        return preflight.probe_settings();
     }
-    request
+    let own = plan.visible_devices.value.split(',').take(plan.used_gpus.end).skip(plan.used_gpus.start);
+    ProbeSettings { mask: Some(join(own, ",")), ..preflight.probe_settings() }
 }
 
 /// Of the launchers that share a log, only the first shows its progress.
 fn progress_printer(preflight: &Preflight<'_>, reporter: &Reporter) -> impl Fn(&str) + Send + use<> {
-    let reporter = preflight.plan.part.role.is_first_to_print().then(|| reporter.clone());
+    let reporter = preflight.plan.assignment.role.is_first_to_print().then(|| reporter.clone());
     move |stage| {
         reporter.iter().for_each(|reporter| reporter.info(&format!("gpulaunch: smoke test: {stage}\n")))
     }

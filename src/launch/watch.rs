@@ -57,12 +57,12 @@ impl Watch {
     }
 
     /// The workers of the next attempt, each with the guard.
-    pub fn arm(&self, workers: &[Worker], inherited: &Environment) -> Vec<Worker> {
+    pub fn add_guard(&self, workers: &[Worker], inherited: &Environment) -> Vec<Worker> {
         self.cancel_commands();
         self.send(WatchCommand::NewAttempt { ranks: workers.iter().map(|worker| worker.rank).collect() });
         let mut workers = workers.to_vec();
         if let Some(guard) = &self.guard {
-            workers.iter_mut().for_each(|worker| guard.arm(worker, inherited));
+            workers.iter_mut().for_each(|worker| guard.add_to_worker(worker, inherited));
         }
         workers
     }

@@ -33,7 +33,7 @@ impl Environment {
     }
 
     pub fn sourced(&self, name: &str) -> Option<Sourced<String>> {
-        self.get(name).map(|value| Source::variable(name).gave(value))
+        self.get(name).map(|value| Source::variable(name).with_value(value))
     }
 
     pub fn contains(&self, name: &str) -> bool {

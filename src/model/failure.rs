@@ -27,7 +27,8 @@ pub struct Failure {
     /// Whether the node or the job is at fault, if that is known.
     pub fault: Option<Fault>,
     /// A sentence that explains `fault` from the GPU's health.
-    pub verdict: Option<String>,
+    #[serde(rename = "verdict")]
+    pub fault_reason: Option<String>,
     pub notes: Vec<String>,
     /// The command that finds the line that caused an asynchronous CUDA error.
     pub rerun: Option<String>,

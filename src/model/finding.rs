@@ -187,7 +187,7 @@ impl FindingPolicy {
 
 /// Finds `typed` in `known`, ignoring case and the difference between `-` and `_`. The error suggests a
 /// fix.
-pub fn code_among<'a>(typed: &str, known: &[&'a str]) -> Result<&'a str, String> {
+pub fn find_code<'a>(typed: &str, known: &[&'a str]) -> Result<&'a str, String> {
     let name = typed.to_lowercase().replace('_', "-");
     known.iter().copied().find(|code| *code == name).ok_or_else(|| {
         let advice = match nearest(&name, known.iter().copied()) {

@@ -2,9 +2,6 @@
 
 use std::fmt;
 
-pub use count_visible as shows_among; // OLD NAME
-pub use intended as meant; // OLD NAME
-
 pub const VARIABLE: &str = "CUDA_VISIBLE_DEVICES";
 
 /// No machine has more GPUs, so a wider range is not expanded.

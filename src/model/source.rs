@@ -41,7 +41,7 @@ impl Source {
     }
 
     /// Attaches this source to a value.
-    pub fn gave<T>(self, value: T) -> Sourced<T> {
+    pub fn with_value<T>(self, value: T) -> Sourced<T> {
         Sourced { value, source: self }
     }
 }
@@ -69,6 +69,6 @@ pub struct Sourced<T> {
 
 impl<T> Sourced<T> {
     pub fn map<U>(self, change: impl FnOnce(T) -> U) -> Sourced<U> {
-        self.source.gave(change(self.value))
+        self.source.with_value(change(self.value))
     }
 }

@@ -32,12 +32,11 @@ pub enum RankState {
     /// In uninterruptible sleep.
     InKernel,
     /// Alive, but its guard has closed the connection.
-    #[serde(rename = "leaving")]
     Disconnected,
     Exited,
     Unguarded,
     /// Its launcher, on another node, did not answer.
-    Unheard,
+    NodeUnreachable,
 }
 
 /// The stacks of one process. In each stack, the innermost frame is first.

@@ -5,7 +5,7 @@ use super::flags::Flags;
 use super::interface::Placer;
 use crate::model::source::Source;
 use crate::placer::slurm::job::{SlurmJob, samples};
-use crate::request::{Backend, ConfigFile, NodeRange, Persona, Request, Workers};
+use crate::request::{Backend, ConfigFile, NodeRange, ProgramName, Request, Workers};
 
 pub struct SampleLaunch {
     pub request: Request,
@@ -49,22 +49,22 @@ fn set(request: &mut Request, key: &str, value: &str, source: Source) {
         "nodes" => {
             let (min, max) = value.split_once(':').unwrap_or((value, value));
             shape.nodes =
-                Some(source.gave(NodeRange { min: min.parse().unwrap(), max: max.parse().unwrap() }));
+                Some(source.with_value(NodeRange { min: min.parse().unwrap(), max: max.parse().unwrap() }));
         }
-        "rank" => shape.node_rank = Some(source.gave(value.parse().unwrap())),
-        "each" => shape.workers = Some(source.gave(Workers::PerNode(value.parse().unwrap()))),
-        "total" => shape.workers = Some(source.gave(Workers::Total(value.parse().unwrap()))),
+        "rank" => shape.node_rank = Some(source.with_value(value.parse().unwrap())),
+        "each" => shape.workers = Some(source.with_value(Workers::PerNode(value.parse().unwrap()))),
+        "total" => shape.workers = Some(source.with_value(Workers::Total(value.parse().unwrap()))),
         "cpu" => shape.cpu = Some(source),
         "unranked" => shape.unranked = Some(source),
-        "lint" => request.preflight.assume_gpus = Some(8),
+        "lint" => request.checks.assume_gpus = Some(8),
         "fit" => shape.fit = true,
-        "host" => rendezvous.host = Some(source.gave(value.into())),
-        "port" => rendezvous.port = Some(source.gave(value.parse().unwrap())),
+        "host" => rendezvous.host = Some(source.with_value(value.into())),
+        "port" => rendezvous.port = Some(source.with_value(value.parse().unwrap())),
         "c10d" => rendezvous.backend = Backend::C10d,
         "standalone" => rendezvous.standalone = Some(source),
         "no-srun" => rendezvous.no_srun = true,
-        "torchrun" => request.persona = Persona::Torchrun,
-        "allow" => request.preflight.policy.allow.extend([value.to_owned()]),
+        "torchrun" => request.program_name = ProgramName::Torchrun,
+        "allow" => request.checks.policy.allow.extend([value.to_owned()]),
         _ => panic!("unknown word {key}"),
     }
 }

@@ -55,7 +55,7 @@ pub fn assign(request: &Request) -> Assignment {
     if shape.unranked.is_some() {
         return Assignment::single_node(request);
     }
-    let nodes = shape.nodes.clone().unwrap_or(Source::Default.gave(NodeRange { min: 1, max: 1 }));
+    let nodes = shape.nodes.clone().unwrap_or(Source::Default.with_value(NodeRange { min: 1, max: 1 }));
     let NodeRange { min, max } = nodes.value;
     let free_port = rendezvous.port.as_ref().filter(|port| port.value == 0);
     let single_node_option = match (&rendezvous.standalone, free_port) {
@@ -77,7 +77,7 @@ pub fn assign(request: &Request) -> Assignment {
     }
     let no_address = rendezvous.host.is_none().then(|| {
         // A config is linted without the address, which is added on the command line at the launch.
-        let is_lint = request.preflight.assume_gpus.is_some();
+        let is_lint = request.checks.assume_gpus.is_some();
         let flag = if request.accelerate.is_some() { "--main_process_ip" } else { "--master-addr" };
         NO_ADDRESS.at(
             if is_lint { Severity::Note } else { Severity::Warning },
@@ -101,11 +101,11 @@ pub fn rendezvous_plan(request: &Request, nodes: NodeRange) -> RendezvousPlan {
     let (port, join_timeout) =
         if is_static { (STATIC_PORT, STATIC_JOIN_TIMEOUT) } else { (C10D_PORT, C10D_JOIN_TIMEOUT) };
     let run_id = rendezvous.run_id.clone().unwrap_or_else(|| RUN_ID.to_owned());
-    let default_rank = (nodes.min == nodes.max).then(|| Source::Default.gave(0));
+    let default_rank = (nodes.min == nodes.max).then(|| Source::Default.with_value(0));
     let rank = request.shape.node_rank.clone().or(default_rank).filter(|_| is_static);
     RendezvousPlan {
-        host: rendezvous.host.clone().unwrap_or_else(|| Source::Default.gave("127.0.0.1".to_owned())),
-        port: rendezvous.port.clone().unwrap_or(Source::Default.gave(port)),
+        host: rendezvous.host.clone().unwrap_or_else(|| Source::Default.with_value("127.0.0.1".to_owned())),
+        port: rendezvous.port.clone().unwrap_or(Source::Default.with_value(port)),
         spare_ports: Vec::new(),
         store_takes_port: is_static,
         job_key: run_id.clone(),

@@ -2,7 +2,7 @@
 
 use super::assignment::{Assignment, Dispatch, Grant};
 use crate::facts::gpu::{Driver, Gpus};
-use crate::facts::slurm::Slurm;
+use crate::facts::slurm::SlurmAllocation;
 use crate::model::environment::Environment;
 use crate::model::finding::Finding;
 use crate::model::source::Sourced;
@@ -20,7 +20,7 @@ pub trait Placer {
 }
 
 pub trait Scheduler {
-    fn allocation(&self) -> Slurm;
+    fn allocation(&self) -> SlurmAllocation;
 
     /// A mask that selects exactly the granted GPUs, if `mask` does not. `gpus` were probed with `mask`
     /// set.

@@ -17,7 +17,7 @@ pub const LAUNCH_BLOCKING: &str = "CUDA_LAUNCH_BLOCKING";
 /// What this node will do, as far as that is known before the rendezvous.
 #[derive(Clone, Debug)]
 pub struct Plan {
-    pub part: Assignment,
+    pub assignment: Assignment,
     pub on_gpus: bool,
     /// The number of workers requested from this launcher, if the request was a number.
     pub asked: Option<Sourced<u32>>,
@@ -59,9 +59,9 @@ impl Plan {
                 Workers::Total(total) => total / assignment.nodes,
                 Workers::PerGpu | Workers::PerCpu | Workers::Auto => return None,
             };
-            Some(requested.source.clone().gave(count))
+            Some(requested.source.clone().with_value(count))
         });
-        let per_gpu = Source::Driver.gave((visible / assignment.gpu_share.of).max(1));
+        let per_gpu = Source::Driver.with_value((visible / assignment.gpu_share.of).max(1));
         let workers = match (&asked, requested) {
             (Some(asked), _)
                 if shape.fit && visible > 0 && shape.unranked.is_none() && asked.value != per_gpu.value =>
@@ -70,24 +70,25 @@ impl Plan {
             }
             (Some(asked), _) => asked.clone(),
             (None, _) if on_gpus => per_gpu,
-            (None, Some(requested)) if requested.value != Workers::PerGpu => {
-                requested.source.clone().gave(u32::try_from(facts.host.cpus.len()).unwrap_or(u32::MAX).max(1))
-            }
-            (None, _) => Source::Default.gave(1),
+            (None, Some(requested)) if requested.value != Workers::PerGpu => requested
+                .source
+                .clone()
+                .with_value(u32::try_from(facts.host.cpus.len()).unwrap_or(u32::MAX).max(1)),
+            (None, _) => Source::Default.with_value(1),
         };
 
         let is_only_worker = workers.value == 1 && assignment.role == Role::SingleNode;
         let within_visible = |launchers: u32| launchers.saturating_mul(workers.value).min(visible) as usize;
         Self {
             on_gpus,
-            is_ranked: shape.unranked.is_none() && !(shape.unranked_if_alone && is_only_worker),
+            is_ranked: shape.unranked.is_none() && !(shape.unranked_if_one_worker && is_only_worker),
             used_gpus: within_visible(assignment.gpu_share.index)
                 ..within_visible(assignment.gpu_share.index + 1),
             visible_devices: visible_devices(request, facts, on_gpus),
             launch_blocking: launch_blocking(request),
             asked,
             workers,
-            part: assignment,
+            assignment,
         }
     }
 
@@ -106,7 +107,7 @@ fn is_machine_without_gpus(facts: &Facts, assignment: &Assignment) -> bool {
 /// The entries of the mask that the driver accepted in the probe.
 fn visible_devices(request: &Request, facts: &Facts, on_gpus: bool) -> Sourced<String> {
     if !on_gpus {
-        return request.shape.cpu.clone().unwrap_or(Source::Driver).gave(String::new());
+        return request.shape.cpu.clone().unwrap_or(Source::Driver).with_value(String::new());
     }
     let (count, devices) = (facts.gpus.visible.count().unwrap_or(0), facts.gpus.visible.devices());
     match &facts.mask {
@@ -116,15 +117,15 @@ fn visible_devices(request: &Request, facts: &Facts, on_gpus: bool) -> Sourced<S
         }
         // An index refers to a whole GPU, not to the MIG instance that the driver chose.
         None if devices.iter().any(Device::is_mig) => {
-            Source::Driver.gave(join(devices.iter().map(|device| &device.uuid), ","))
+            Source::Driver.with_value(join(devices.iter().map(|device| &device.uuid), ","))
         }
-        None => Source::Driver.gave(join(0..count, ",")),
+        None => Source::Driver.with_value(join(0..count, ",")),
     }
 }
 
 fn launch_blocking(request: &Request) -> Sourced<bool> {
     let inherited =
         request.environment.sourced(LAUNCH_BLOCKING).map(|text| text.map(|text| text.trim_ascii() == "1"));
-    let asked = request.launch_blocking.clone().map(|source| source.gave(true));
-    asked.or(inherited).unwrap_or(Source::Default.gave(false))
+    let asked = request.launch_blocking.clone().map(|source| source.with_value(true));
+    asked.or(inherited).unwrap_or(Source::Default.with_value(false))
 }

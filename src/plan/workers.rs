@@ -32,7 +32,7 @@ pub struct Worker {
 fn launcher_variables<const N: usize>(
     pairs: [(&str, String); N],
 ) -> impl Iterator<Item = (String, Sourced<OsString>)> {
-    pairs.into_iter().map(|(name, value)| (name.to_owned(), Source::Default.gave(value.into())))
+    pairs.into_iter().map(|(name, value)| (name.to_owned(), Source::Default.with_value(value.into())))
 }
 
 impl Plan {
@@ -56,7 +56,7 @@ impl Plan {
         let worker = |index: u32| {
             let (rank, local_rank) = (
                 placement.first_rank.saturating_add(index),
-                self.part.gpu_share.index * self.workers.value + index,
+                self.assignment.gpu_share.index * self.workers.value + index,
             );
             let gpu = gpus.get(local_rank as usize).map(|gpu| (*gpu).to_owned());
             let own_gpu = gpu.clone().filter(|_| request.shape.virtual_local_rank);
@@ -68,8 +68,10 @@ impl Plan {
                 variables.extend(launcher_variables(ranks.map(|(name, rank)| (name, rank.to_string()))));
             }
             if let Some(gpu) = own_gpu {
-                variables
-                    .insert(mask::VARIABLE.to_owned(), Source::flag("--virtual-local-rank").gave(gpu.into()));
+                variables.insert(
+                    mask::VARIABLE.to_owned(),
+                    Source::flag("--virtual-local-rank").with_value(gpu.into()),
+                );
             }
             let arguments = request.target.iter().flat_map(|target| {
                 let is_filled = target.templated && self.is_ranked;
@@ -104,7 +106,7 @@ impl Plan {
         placement: &Placement,
         attempt: u32,
     ) -> Variables {
-        let local_workers = self.workers.value * self.part.gpu_share.of;
+        let local_workers = self.workers.value * self.assignment.gpu_share.of;
         let mut variables: Variables = launcher_variables([("PYTHONUNBUFFERED", "1".to_owned())]).collect();
         if self.is_ranked {
             variables.extend(torchrun_variables(request, placement, local_workers, attempt));
@@ -112,7 +114,7 @@ impl Plan {
         if let Some(settings) = &request.accelerate {
             let gpu_names: Vec<_> =
                 facts.gpus.visible.devices().iter().map(|gpu| gpu.name.as_str()).collect();
-            variables.extend(settings.variables(&accelerate::Context {
+            variables.extend(settings.variables(&accelerate::NodeContext {
                 environment: &request.environment,
                 working_directory: &facts.working_directory,
                 local_workers,

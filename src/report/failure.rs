@@ -34,7 +34,7 @@ pub fn text(failure: &Failure) -> String {
         (
             "fault",
             YELLOW,
-            prose(failure.verdict.as_deref().or(is_node_fault.then_some("the node, not the job"))),
+            prose(failure.fault_reason.as_deref().or(is_node_fault.then_some("the node, not the job"))),
         ),
         ("hint", CYAN, prose(cause.map(|cause| &cause.hint))),
         ("rerun", CYAN, failure.rerun.iter().map(|command| printable(command)).collect()),

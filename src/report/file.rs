@@ -16,7 +16,7 @@ codes! {
     UNWRITABLE = "report-unwritable", Host, Job;
 }
 
-pub fn try_out(file: &Sourced<PathBuf>) -> Option<Finding> {
+pub fn check_writable(file: &Sourced<PathBuf>) -> Option<Finding> {
     let error = match destination(&file.value) {
         _ if file.value.is_dir() => io::ErrorKind::IsADirectory.into(),
         Some(path) => temporary_file_beside(&path).err()?,

@@ -9,7 +9,7 @@ use crate::model::source::Source;
 use crate::text::{join, printable};
 
 pub fn annotations(record: Record<'_>) -> String {
-    let unchecked = record.case.and_then(|case| case.request.preflight.assume_gpus);
+    let unchecked = record.case.and_then(|case| case.request.checks.assume_gpus);
     let remarks = unchecked.map(|_| "the hardware was not checked").into_iter().chain(record.smoke);
     let notices = remarks.map(|remark| format!("::notice title=gpulaunch::{}\n", data(remark)));
     let findings = nodes::merged(record.findings);

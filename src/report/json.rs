@@ -92,8 +92,8 @@ fn plan(Case { request, facts, plan }: Case<'_>) -> Value {
         "host": facts.node_name(),
         "config": request.config.as_ref().map(|config| config.path.to_string_lossy()),
         "on_gpus": plan.on_gpus,
-        "hardware_checked": plan.on_gpus && request.preflight.assume_gpus.is_none(),
-        "nodes": plan.part.nodes,
+        "hardware_checked": plan.on_gpus && request.checks.assume_gpus.is_none(),
+        "nodes": plan.assignment.nodes,
         "workers": plan.workers,
         "variables": variables,
     })

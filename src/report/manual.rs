@@ -15,7 +15,7 @@ fn body(code: &Code) -> String {
 /// The same name can be a pre-flight finding and the cause of a failure.
 pub fn entry(typed: &str) -> Result<String, String> {
     let names = Code::all().into_iter().map(|code| code.name).chain(Signature::all().map(|cause| cause.code));
-    let name = finding::code_among(typed, &Vec::from_iter(names))?;
+    let name = finding::find_code(typed, &Vec::from_iter(names))?;
     let entries = [Code::named(name).map(of_finding), Signature::named(name).map(of_cause)];
     Ok(join(entries.into_iter().flatten(), "\n"))
 }

@@ -42,8 +42,3 @@ pub fn diagnosis(logs: &[(String, Option<Failure>)]) -> String {
     };
     join(logs.iter().map(one), "\n")
 }
-
-// OLD NAME
-pub fn to_stderr(text: &str) {
-    Reporter::default().print(text);
-}

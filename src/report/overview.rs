@@ -82,10 +82,10 @@ fn summary(topic: Topic, case: Case<'_>, smoke: Option<&str>) -> Option<(TopicSt
         Topic::Driver | Topic::Gpus if !plan.on_gpus => {
             Some((TopicStatus::Skipped, "the job runs on CPUs".to_owned()))
         }
-        Topic::Driver | Topic::Gpus | Topic::Host if request.preflight.assume_gpus.is_some() => {
+        Topic::Driver | Topic::Gpus | Topic::Host if request.checks.assume_gpus.is_some() => {
             unknown("the hardware was not checked (`--assume-gpus`)")
         }
-        Topic::Python if request.preflight.assume_gpus.is_some() => {
+        Topic::Python if request.checks.assume_gpus.is_some() => {
             unknown("the other machine's packages were not checked (`--assume-gpus`)")
         }
         Topic::Driver => match (facts.gpus.of_node(), &facts.gpus.versions) {
@@ -103,7 +103,7 @@ fn summary(topic: Topic, case: Case<'_>, smoke: Option<&str>) -> Option<(TopicSt
             let variables = plan.cuda_variables().into_iter().rev();
             let shown = |(name, Sourced { value, source })| {
                 let origin = match source {
-                    Source::Driver if request.preflight.assume_gpus.is_some() => "assumed".to_owned(),
+                    Source::Driver if request.checks.assume_gpus.is_some() => "assumed".to_owned(),
                     Source::Variable { name: variable } if variable == name => "inherited".to_owned(),
                     source => format!("from {source}"),
                 };
@@ -126,13 +126,14 @@ fn summary(topic: Topic, case: Case<'_>, smoke: Option<&str>) -> Option<(TopicSt
         },
         Topic::Cluster => {
             let job = facts.slurm.as_ref().map(|slurm| format!("SLURM job {}", slurm.job_id));
-            let nodes = (plan.part.role != Role::SingleNode).then(|| count(plan.part.nodes, "node"));
+            let nodes =
+                (plan.assignment.role != Role::SingleNode).then(|| count(plan.assignment.nodes, "node"));
             Some(join(job.into_iter().chain(nodes), ", ")).filter(|text| !text.is_empty()).and_then(ok)
         }
         Topic::Smoke => match smoke {
             Some(proved) => ok(proved.to_owned()),
             None => request
-                .preflight
+                .checks
                 .smoke
                 .then(|| (TopicStatus::Skipped, "the other checks must pass first".to_owned())),
         },

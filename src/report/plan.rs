@@ -54,7 +54,7 @@ pub fn dry_run(record: Record<'_>) -> String {
     if let Some(config) = &case.request.config {
         text += &format!("config: {}\n", printable(&config.path.to_string_lossy()));
     }
-    if case.plan.part.role != Role::SingleNode {
+    if case.plan.assignment.role != Role::SingleNode {
         text += &format!("node: {}\n", printable(case.facts.node_name()));
         text += "the ranks and the address shown assume that all nodes are equal; the rendezvous decides the real values\n";
     }

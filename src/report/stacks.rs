@@ -72,7 +72,7 @@ fn summary(group: &RankGroup) -> String {
         RankState::Disconnected => {
             format!("{does} not answer: exiting, or has called `exec` or closed all its files")
         }
-        RankState::Unheard => format!("{is} on a node that does not answer"),
+        RankState::NodeUnreachable => format!("{is} on a node that does not answer"),
         RankState::Exited => format!("{has} exited"),
         RankState::Unguarded => format!("{has} no guard to ask for a stack"),
     };

@@ -14,12 +14,12 @@ use crate::model::source::{Source, Sourced};
 use crate::text::shell_line;
 
 /// More workers than this on one node must be a mistake.
-pub const MOST_WORKERS: u32 = 8192;
+pub const MAX_WORKERS_PER_NODE: u32 = 8192;
 
 #[derive(Clone, Debug, Default)]
 pub struct Request {
     pub mode: Mode,
-    pub persona: Persona,
+    pub program_name: ProgramName,
     /// Our own command line from the first argument on, to run again on other nodes or to print.
     pub arguments: Vec<OsString>,
     pub environment: Environment,
@@ -30,11 +30,11 @@ pub struct Request {
     pub rendezvous: RendezvousOptions,
     pub supervision: Supervision,
     pub logging: Logging,
-    pub preflight: CheckOptions,
+    pub checks: CheckOptions,
     pub reporting: Reporting,
     pub launch_blocking: Option<Source>,
     /// Present if accelerate would have launched the job, so the workers need accelerate's variables.
-    pub accelerate: Option<accelerate::Settings>,
+    pub accelerate: Option<accelerate::AccelerateSettings>,
     /// DeepSpeed's own JSON file, if the job uses one.
     pub deepspeed_file: Option<Sourced<PathBuf>>,
 }
@@ -42,13 +42,13 @@ pub struct Request {
 impl Request {
     /// Our command line with one more option. It keeps the name `torchrun` or `accelerate`, because the
     /// defaults depend on that name.
-    pub fn again_with(&self, option: &str) -> String {
+    pub fn command_line_with(&self, option: &str) -> String {
         let first = self.arguments.first().and_then(|word| word.to_str());
-        let (command, skipped) = match (self.persona, first) {
-            (Persona::Torchrun, _) => ("torchrun", 0),
-            (Persona::Accelerate, _) => ("accelerate launch", usize::from(first == Some("launch"))),
-            (Persona::Gpulaunch, Some("check")) => ("gpulaunch check", 1),
-            (Persona::Gpulaunch, _) => ("gpulaunch", usize::from(first == Some("launch"))),
+        let (command, skipped) = match (self.program_name, first) {
+            (ProgramName::Torchrun, _) => ("torchrun", 0),
+            (ProgramName::Accelerate, _) => ("accelerate launch", usize::from(first == Some("launch"))),
+            (ProgramName::Gpulaunch, Some("check")) => ("gpulaunch check", 1),
+            (ProgramName::Gpulaunch, _) => ("gpulaunch", usize::from(first == Some("launch"))),
         };
         format!("{command} {option} {}", shell_line(&self.arguments[skipped..]))
     }
@@ -64,7 +64,7 @@ pub enum Mode {
 
 /// The name that we were started under.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Persona {
+pub enum ProgramName {
     #[default]
     Gpulaunch,
     Torchrun,
@@ -115,7 +115,7 @@ pub struct Shape {
     /// (`distributed_type: NO`).
     pub unranked: Option<Source>,
     /// Like `unranked`, but only if the whole job has one worker.
-    pub unranked_if_alone: bool,
+    pub unranked_if_one_worker: bool,
     /// torchrun and accelerate run a job of this form on CPUs if there is no GPU.
     pub may_use_cpus: bool,
     pub fit: bool,

@@ -46,7 +46,7 @@ impl AllReduce {
         FAILED.error(format!("the all-reduce could not be started: {error}"), "check TMPDIR and `ulimit -a`")
     }
 
-    pub fn overdue(timeout: Duration) -> Finding {
+    pub fn timed_out(timeout: Duration) -> Finding {
         let message = format!("the all-reduce did not finish within {}", humantime::format_duration(timeout));
         FAILED.error(message, format!("{DEBUG_HINT} or `NCCL_P2P_DISABLE=1`; `--smoke-timeout` waits longer"))
     }

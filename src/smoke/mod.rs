@@ -4,10 +4,10 @@ mod all_reduce;
 
 pub use self::all_reduce::AllReduce;
 use crate::facts::gpu::Device;
+use crate::facts::gpu::ProbeSettings;
 use crate::facts::gpu::smoke_test::{self, GpuTest, ProbeFailure, TestFailure, TestResults, TestStep};
 use crate::model::finding::{Finding, codes};
 use crate::model::mask::{self, Entry};
-use crate::request::Request;
 use crate::text::{count, join};
 
 codes! {
@@ -39,18 +39,18 @@ pub struct SmokeResult {
 
 /// Tests every visible GPU and every pair of GPUs with peer access. Calls `progress` at the start of each
 /// stage.
-pub fn devices(request: &Request, progress: &dyn Fn(&str)) -> SmokeResult {
+pub fn devices(settings: &ProbeSettings, progress: &dyn Fn(&str)) -> SmokeResult {
     let mut stage = None;
-    let results = smoke_test::run(request, |test, devices| {
+    let results = smoke_test::run(settings, |test, devices| {
         if stage.replace(is_compute(&test)) != Some(is_compute(&test)) {
             let work = if is_compute(&test) { "running a kernel on" } else { "copying between" };
             progress(&format!("{work} {}", count(devices.len(), "GPU")));
         }
     });
-    SmokeResult { summary: summary(&results), findings: findings(&results, request) }
+    SmokeResult { summary: summary(&results), findings: findings(&results, settings) }
 }
 
-pub fn nothing_to_try() -> Finding {
+pub fn nothing_to_test() -> Finding {
     NOTHING.warning(
         "`--smoke` tested nothing: the job uses no GPU, and no torch was found for an all-reduce",
         "name the job's interpreter: `gpulaunch check --smoke -- /path/to/python train.py`",
@@ -75,11 +75,11 @@ fn summary(results: &TestResults) -> String {
     }
 }
 
-fn findings(results: &TestResults, request: &Request) -> Vec<Finding> {
+fn findings(results: &TestResults, settings: &ProbeSettings) -> Vec<Finding> {
     let probe_failure = results.probe_failure.as_ref().map(|ended| match ended {
         ProbeFailure::Crashed(how) => format!("the probe {how}"),
         ProbeFailure::TimedOut => {
-            format!("no answer within {}", humantime::format_duration(request.preflight.probe_timeout))
+            format!("no answer within {}", humantime::format_duration(settings.timeout))
         }
     });
     let failed = results.failed.iter().map(|(test, failure)| (*test, described(failure)));
@@ -89,7 +89,7 @@ fn findings(results: &TestResults, request: &Request) -> Vec<Finding> {
 
     let (mut on_gpus, mut between_gpus) = (Vec::new(), Vec::new());
     for (test, what) in failures {
-        let name = |gpu| name(gpu, results.devices.get(gpu), request);
+        let name = |gpu| name(gpu, results.devices.get(gpu), settings);
         match test {
             GpuTest::Compute { gpu } => on_gpus.push(format!("{}: {what}", name(gpu))),
             GpuTest::PeerCopy { from, to } => {
@@ -101,12 +101,12 @@ fn findings(results: &TestResults, request: &Request) -> Vec<Finding> {
 
     let compute = first_few(&on_gpus)
         .map(|seen| COMPUTE.error(seen, "run `nvidia-smi` and `dmesg | grep NVRM`, or use another node"));
-    compute.into_iter().chain(first_few(&between_gpus).map(|seen| peer_failure(seen, request))).collect()
+    compute.into_iter().chain(first_few(&between_gpus).map(|seen| peer_failure(seen, settings))).collect()
 }
 
-fn peer_failure(seen: String, request: &Request) -> Finding {
+fn peer_failure(seen: String, settings: &ProbeSettings) -> Finding {
     let is =
-        |name, value: &str| request.environment.get(name).is_some_and(|set| set.eq_ignore_ascii_case(value));
+        |name, value: &str| settings.environment.get(name).is_some_and(|set| set.eq_ignore_ascii_case(value));
     if is("NCCL_P2P_DISABLE", "1") || is("NCCL_P2P_LEVEL", "LOC") {
         PEER_COPY.warning(
             seen,
@@ -118,8 +118,8 @@ fn peer_failure(seen: String, request: &Request) -> Finding {
 }
 
 /// Names a GPU by its index in the mask, as the table of `check` does.
-fn name(place: usize, device: Option<&Device>, request: &Request) -> String {
-    let entries = request.shape.mask.as_ref().map(|mask| mask::read(&mask.value).entries).unwrap_or_default();
+fn name(place: usize, device: Option<&Device>, settings: &ProbeSettings) -> String {
+    let entries = settings.mask.as_deref().map(|mask| mask::read(mask).entries).unwrap_or_default();
     let gpu = if let Some(Entry::Index(index)) = entries.get(place) { *index as usize } else { place };
     let address = device.and_then(|device| device.pci_address.as_ref());
     address.map_or(format!("GPU {gpu}"), |address| format!("GPU {gpu} ({address})"))

@@ -52,7 +52,7 @@ impl<'a> RunningAttempt<'a> {
     }
 
     pub fn supervise(mut self, machine: &mut Machine, host: &str) -> Result<Outcome, Finding> {
-        while machine.verdict().is_none() {
+        while machine.result().is_none() {
             for event in self.wait(machine.deadline())? {
                 self.apply(machine, event);
             }
@@ -61,7 +61,7 @@ impl<'a> RunningAttempt<'a> {
                 self.relay.close_unread();
             }
         }
-        let captured = self.relay.finish(machine.verdict() == Some(Ending::Finished));
+        let captured = self.relay.finish(machine.result() == Some(Ending::Finished));
         let late_signals = self.signals.finish().into_iter().map(MachineEvent::Signal);
         for event in late_signals.collect::<Vec<_>>() {
             self.apply(machine, event);
@@ -87,7 +87,7 @@ impl<'a> RunningAttempt<'a> {
                 error_file: captured.error_file.read(),
             }
         });
-        Ok(Outcome { ending: machine.verdict().unwrap_or(Ending::Finished), ranks: ranks.collect() })
+        Ok(Outcome { ending: machine.result().unwrap_or(Ending::Finished), ranks: ranks.collect() })
     }
 
     /// Relays output until something happens. Signals come first, since they explain exits.

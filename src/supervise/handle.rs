@@ -23,7 +23,7 @@ impl Handle {
     }
 
     /// Puts `text` on stderr, on lines of its own, after what the workers have written so far.
-    pub fn say(&self, text: &str) {
+    pub fn print(&self, text: &str) {
         self.stderr.print(text);
     }
 
@@ -49,7 +49,7 @@ impl Handle {
     }
 
     /// Ends the running attempt as `Ending::Hung`.
-    pub fn end_hung(&self) {
+    pub fn end_as_hung(&self) {
         self.mailbox.send(LoopMessage::Hung);
     }
 

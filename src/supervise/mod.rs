@@ -32,8 +32,6 @@ use crate::plan::Worker;
 use crate::request::{Logging, Supervision};
 use crate::sys::file_limit;
 
-pub use SupervisorSettings as Settings; // OLD NAME
-
 /// After a signal to stop, the launcher exits if the reader of its output reads nothing for this long.
 const READER_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -83,7 +81,7 @@ pub enum Notice {
 }
 
 /// Runs the attempts of one job. Dropping it waits until all output is written, so text that must
-/// follow the workers' final output goes through [`Handle::say`] or is printed after the drop.
+/// follow the workers' final output goes through [`Handle::print`] or is printed after the drop.
 pub struct Supervisor {
     settings: SupervisorSettings,
     keeper: Keeper,

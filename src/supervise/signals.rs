@@ -84,7 +84,7 @@ pub(super) fn end_on(signals: impl IntoIterator<Item = Signal>) {
 /// Adds `chosen` to the signals that end the job, and returns all signals that end it or are forwarded.
 /// Code that blocks signals to wait for them must use this set: a blocked signal is queued even if it
 /// is ignored, so a blocked SIGHUP would defeat `nohup`.
-pub fn for_the_job(chosen: impl IntoIterator<Item = Signal>) -> SigSet {
+pub fn job_signals(chosen: impl IntoIterator<Item = Signal>) -> SigSet {
     end_on(chosen);
     Signal::iterator().filter(|signal| ends(*signal)).chain(FORWARDED).collect()
 }

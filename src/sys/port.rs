@@ -5,8 +5,6 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
 
 use socket2::{Domain, Socket, Type};
 
-pub use ReservedPort as Held; // OLD NAME
-
 /// A bound socket that does not listen. The kernel does not give its port to a program that asks for
 /// a free port, but torch's store, which sets `SO_REUSEADDR`, can still bind to it.
 #[derive(Debug)]

@@ -10,7 +10,7 @@ use std::{env, fs};
 use crate::facts::program;
 use crate::model::environment::Environment;
 use crate::model::exit;
-use crate::report;
+use crate::report::Reporter;
 use crate::request::Request;
 use crate::text::{printable, shell_word};
 
@@ -60,6 +60,6 @@ pub fn run_real_accelerate(arguments: &[OsString], environment: &Environment) ->
             (problem.to_owned(), exit::NOT_FOUND)
         }
     };
-    report::to_stderr(&report::findings::error(&problem));
+    Reporter::default().error(&problem);
     code
 }

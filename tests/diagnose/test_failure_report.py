@@ -31,6 +31,7 @@ def rank_1(statement):
     return f"import os, signal, sys, time\nif os.environ['RANK'] == '1':\n    {statement}\ntime.sleep(200)\n"
 
 
+@pytest.mark.slow
 def test_the_rank_that_failed_first_exits_last(box):
     script = """
 if rank == 1:
@@ -48,6 +49,7 @@ dist.all_reduce(torch.ones(1))
     assert "ValueError: bad shard" in box.run("diagnose", box.write("job.log", result.stderr)).stdout
 
 
+@pytest.mark.slow
 def test_the_store_ends_when_rank_0_exits(box):
     script = """
 import psutil
@@ -62,6 +64,7 @@ if rank == 1:
     assert (result.failure["rank"], result.cause) == (1, "store-gone"), result.stderr
 
 
+@pytest.mark.slow
 def test_an_error_file_is_read_if_stderr_is_empty(box):
     script = """
     import os, time

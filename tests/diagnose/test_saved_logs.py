@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from jupyter_client.manager import start_new_kernel
 
 REAL = Path(__file__).parent / "real"
@@ -55,6 +56,7 @@ def test_a_log_that_cannot_be_read_is_not_called_healthy(box):
         assert result.returncode == 2 and problem in result.stderr
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_a_very_long_line(box):
     process = box.start("diagnose", stdin=subprocess.PIPE, text=False)
 
@@ -68,6 +70,7 @@ def test_memory_does_not_grow_with_a_very_long_line(box):
     assert late - early < 4096 and b"[invalid-device]" in report
 
 
+@pytest.mark.slow
 def test_the_log_of_a_real_torchrun(box):
     box.write(
         "train.py",
@@ -84,6 +87,7 @@ def test_the_log_of_a_real_torchrun(box):
     assert (failure["rank"], failure["cause"]["code"]) == (1, "killed"), log
 
 
+@pytest.mark.slow
 def test_the_traceback_of_a_real_notebook(box):
     source = "x = 1\nraise RuntimeError('CUDA error: device-side ' + 'assert triggered')"
     kernel, client = start_new_kernel(env={**os.environ, "HOME": str(box.home)})

@@ -1,7 +1,7 @@
 """A driver that is missing, shadowed, broken, crashing or hanging gets the right finding and exit code."""
 
 import pytest
-from support.driver import gpu_uuid, standin, toolkit_stubs, verdict, words
+from support.driver import exit_and_codes, gpu_uuid, standin, toolkit_stubs, words
 
 
 def with_folder_first(folder, env):
@@ -31,18 +31,18 @@ def test_a_working_driver_lists_its_gpus(box, machine):
 @pytest.mark.parametrize("mask", [None, "0,1"])
 def test_a_failing_driver_is_the_nodes_fault(box, fault, code, fix, mask):
     report = box.check(env={**standin(init=fault), "CUDA_VISIBLE_DEVICES": mask})
-    assert verdict(report) == (69, [code])
+    assert exit_and_codes(report) == (69, [code])
     assert fix in words(report)
     assert not list(box.path.glob("core*"))
 
 
 def test_a_hanging_driver_times_out(box):
     report = box.check("--probe-timeout", "1", env=standin(init="hang", nvml="hang"))
-    assert verdict(report) == (69, ["driver-hung"])
+    assert exit_and_codes(report) == (69, ["driver-hung"])
 
 
 def test_a_gpu_that_fails_after_the_driver_started(box):
-    assert verdict(box.check(env=standin(device={2: 46}))) == (69, ["driver-error"])
+    assert exit_and_codes(box.check(env=standin(device={2: 46}))) == (69, ["driver-error"])
 
 
 @pytest.mark.parametrize(("folder", "error"), [("compat", 804), ("conda-lib", 803)])
@@ -55,37 +55,37 @@ def test_a_wrong_library_is_named(box, folder, error):
 
 @pytest.mark.parametrize("init", [0, 100, 803, 804, 999])
 def test_a_version_mismatch_is_reported_once(box, init):
-    assert verdict(box.check(env=standin(nvml=18, init=init))) == (69, ["driver-mismatch"])
+    assert exit_and_codes(box.check(env=standin(nvml=18, init=init))) == (69, ["driver-mismatch"])
 
 
 @pytest.mark.parametrize("fault", [{"nvml": "crash"}, {"query": {1: "crash"}}])
 def test_cudas_answer_survives_a_crash_of_nvml(box, fault):
     report = box.check("--nproc-per-node", "8", env=standin(**fault))
-    assert verdict(report) == (0, ["nvml-unresponsive"])
+    assert exit_and_codes(report) == (0, ["nvml-unresponsive"])
 
 
 def test_one_gpu_that_hangs_nvml_loses_only_its_own_readings(box):
     report = box.check(env=standin(query={1: "hang"}, ecc_uncorrected={2: 1}))
-    assert verdict(report) == (0, ["nvml-unresponsive", "gpu-ecc-errors"])
+    assert exit_and_codes(report) == (0, ["nvml-unresponsive", "gpu-ecc-errors"])
 
 
 @pytest.mark.parametrize("tmpdir", ["tmp", "missing"])
 def test_a_toolkit_stub_does_not_hide_the_driver(box, tmpdir):
     env = {**with_folder_first(toolkit_stubs(), standin()), "TMPDIR": box.path / tmpdir}
-    assert verdict(box.check("--nproc-per-node", "8", env=env)) == (0, [])
+    assert exit_and_codes(box.check("--nproc-per-node", "8", env=env)) == (0, [])
     assert not list(box.tmp.iterdir())
 
 
 def test_a_stub_loaded_instead_of_the_driver_is_the_jobs_fault(box):
     report = box.check(env=with_folder_first(toolkit_stubs(as_driver=True), standin()))
-    assert verdict(report) == (78, ["driver-stub"])
+    assert exit_and_codes(report) == (78, ["driver-stub"])
     assert str(toolkit_stubs(as_driver=True)) in words(report)
 
 
 def test_an_empty_library_is_named(box):
     empty = box.write("lib/libcuda.so.1", "")
     report = box.check(env=with_folder_first(empty.parent, standin()))
-    assert verdict(report) == (69, ["driver-unloadable"])
+    assert exit_and_codes(report) == (69, ["driver-unloadable"])
     assert str(empty) in words(report)
 
 
@@ -93,14 +93,14 @@ def test_an_empty_library_is_named(box):
 @pytest.mark.parametrize("path", [lambda: None, toolkit_stubs], ids=["nothing", "only a stub"])
 def test_no_driver(box, path):
     report = box.check(env={"LD_LIBRARY_PATH": path()})
-    assert verdict(report) == (69, ["no-driver"])
+    assert exit_and_codes(report) == (69, ["no-driver"])
     assert "--cpu" in words(report) and "--assume-gpus" in words(report)
 
 
 @pytest.mark.parametrize("mask", [None, "0"])
 def test_no_gpu_even_without_the_mask(box, mask):
     report = box.check(env={**standin(gpus=0), "CUDA_VISIBLE_DEVICES": mask})
-    assert verdict(report) == (69, ["no-gpu"])
+    assert exit_and_codes(report) == (69, ["no-gpu"])
     assert "--cpu" in words(report)
 
 
@@ -116,14 +116,14 @@ def test_the_node_is_not_blamed_for_the_jobs_settings(box, name, value):
 @pytest.mark.parametrize("option", [["--cpu"], ["--assume-gpus", "8"]])
 def test_no_probe_if_no_local_gpu_is_needed(box, option):
     log = box.path / "calls"
-    assert verdict(box.check(*option, env=standin(init=802, log=log))) == (0, [])
+    assert exit_and_codes(box.check(*option, env=standin(init=802, log=log))) == (0, [])
     assert not log.exists()
 
 
 def test_assumed_gpus_are_counted_after_the_mask(box):
     lint = ["--assume-gpus", "8", "--gpu_ids", "2,3", "--nproc-per-node"]
-    assert verdict(box.check(*lint, "2")) == (0, [])
-    assert verdict(box.check(*lint, "3")) == (78, ["too-few-gpus"])
+    assert exit_and_codes(box.check(*lint, "2")) == (0, [])
+    assert exit_and_codes(box.check(*lint, "3")) == (78, ["too-few-gpus"])
 
 
 @pytest.mark.parametrize(("mask", "probes"), [(None, 1), ("0,1", 1), ("0,9", 2), ("9", 2)])

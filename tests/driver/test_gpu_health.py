@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from support.driver import gpu_uuid, standin, verdict, words
+from support.driver import exit_and_codes, gpu_uuid, standin, words
 
 MIXED = {"gpus": 2, "model": {0: "NVIDIA T400"}, "capability": {0: 75}}
 
@@ -64,25 +64,25 @@ HEALTHY = {
 def test_a_faulty_gpu_counts_only_if_the_job_uses_it(box, faults, code, exit_code, text):
     env = standin(**{name: {3: value} for name, value in faults.items()})
     report = box.check(env=env)
-    assert verdict(report) == (exit_code, [code])
+    assert exit_and_codes(report) == (exit_code, [code])
     assert text in words(report) and "on GPU 3" in words(report)
-    assert verdict(box.check("--nproc-per-node", "3", env=env)) == (0, [])
+    assert exit_and_codes(box.check("--nproc-per-node", "3", env=env)) == (0, [])
 
 
 @pytest.mark.parametrize("machine", HEALTHY)
 def test_no_false_alarm(box, machine):
-    assert verdict(box.check(env=standin(**HEALTHY[machine]))) == (0, [])
+    assert exit_and_codes(box.check(env=standin(**HEALTHY[machine]))) == (0, [])
 
 
 def test_gpus_are_matched_by_uuid_and_named_as_nvidia_smi_does(box):
     env = standin(remap_pending={5: 1})
-    assert verdict(box.check("--gpu_ids", "0,1,2,3,4,6", env=env)) == (0, [])
+    assert exit_and_codes(box.check("--gpu_ids", "0,1,2,3,4,6", env=env)) == (0, [])
     assert "on GPU 5" in words(box.check("--gpu_ids", "5", env=env))
 
 
 def test_gpus_with_the_same_fault_share_a_finding(box):
     report = box.check(env=standin(recovery_action={0: 1, 1: 1, 2: 4, 6: 1}))
-    assert verdict(report) == (69, ["gpu-needs-reset"])
+    assert exit_and_codes(report) == (69, ["gpu-needs-reset"])
     assert "a reset on GPUs 0-1, 6; " in words(report) and "-i 0,1,2,6`" in words(report)
 
 
@@ -105,11 +105,11 @@ def test_an_old_driver_still_lists_the_processes(box):
 )
 @pytest.mark.parametrize("error", [15, 999], ids=["GPU is lost", "Unknown Error"])
 def test_a_gpu_that_fell_off_the_bus(box, options, expected, error):
-    assert verdict(box.check(*options, env=standin(lost={7: True}, lost_error=error))) == expected
+    assert exit_and_codes(box.check(*options, env=standin(lost={7: True}, lost_error=error))) == expected
 
 
 def test_a_gpu_without_access_permission_is_not_lost(box):
-    assert verdict(box.check(env=standin(lost={7: True}, lost_error=4))) == (0, [])
+    assert exit_and_codes(box.check(env=standin(lost={7: True}, lost_error=4))) == (0, [])
 
 
 @pytest.mark.parametrize(
@@ -117,13 +117,13 @@ def test_a_gpu_without_access_permission_is_not_lost(box):
 )
 def test_a_lost_gpu_shifts_the_later_indices(box, mask, is_moved):
     report = box.check("--gpu_ids", mask, env=standin(lost={2: True}))
-    assert verdict(report) == (0, ["gpu-lost"] * is_moved)
-    assert ("name other cards" in words(report)) == is_moved
+    assert exit_and_codes(report) == (0, ["gpu-lost"] * is_moved)
+    assert ("select different cards" in words(report)) == is_moved
 
 
 @pytest.mark.parametrize(("error", "code"), [(15, "gpu-lost"), (16, "gpu-needs-reset")])
 def test_a_gpu_fault_that_stops_nvml_from_starting(box, error, code):
-    assert verdict(box.check(env=standin(nvml=error))) == (69, [code])
+    assert exit_and_codes(box.check(env=standin(nvml=error))) == (69, [code])
 
 
 @pytest.mark.parametrize(("leaves", "attempts"), [("gone", 1), ("other", 2)])
@@ -178,13 +178,13 @@ SLICES = [gpu_uuid(0, mig=0), gpu_uuid(0, mig=1)]
     ],
 )
 def test_mig(box, machine, options, expected):
-    assert verdict(box.check(*options, env=standin(gpus=1, **machine))) == expected
+    assert exit_and_codes(box.check(*options, env=standin(gpus=1, **machine))) == expected
 
 
 def test_an_index_that_names_another_card_than_in_nvidia_smi(box):
     report = box.check("--gpu_ids", "1", env=standin(**MIXED))
-    assert verdict(report) == (0, ["mixed-gpu-order"])
-    assert "GPU 1 is the NVIDIA T400 to CUDA" in words(report)
+    assert exit_and_codes(report) == (0, ["mixed-gpu-order"])
+    assert "GPU 1 is the NVIDIA T400 in CUDA" in words(report)
     assert box.check(env=standin(**MIXED, with_nvml=False))["codes"] == ["mixed-gpu-order"]
 
 

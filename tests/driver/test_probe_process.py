@@ -30,6 +30,7 @@ def stop_job(box, launcher):
     assert launcher.returncode == 0
 
 
+@pytest.mark.slow
 def test_the_probe_keeps_the_driver_open_for_a_while_with_no_context(box):
     log = box.path / "calls"
     launcher = start_job(box, log)

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 from support import BINARY, ROOT, job
-from support.driver import standin, toolkit_stubs, verdict
+from support.driver import exit_and_codes, standin, toolkit_stubs
 from support.sandbox import wait_until
 
 
@@ -47,7 +47,7 @@ def test_healthy_gpus_pass(box, machine, proved):
 def test_a_faulty_gpu_is_named(box, fault, code, text):
     env = standin(gpus=2, **{name: {1: value} for name, value in fault.items()})
     report = smoke(box, env, "--probe-timeout", "5")
-    assert verdict(report) == (69, [code])
+    assert exit_and_codes(report) == (69, [code])
     message = report["findings"][0]["message"]
     assert text in message and "GPU 1 (0000:13:00.0)" in message
 
@@ -63,7 +63,7 @@ def test_a_faulty_gpu_has_its_number_in_the_mask(box):
 )
 def test_following_the_hint_for_a_failed_peer_copy_lets_the_check_pass(box, name, value, status):
     report = smoke(box, {**standin(gpus=2, drops_peer_copies=True), name: value})
-    assert verdict(report) == (status, ["smoke-peer-copy-failed"])
+    assert exit_and_codes(report) == (status, ["smoke-peer-copy-failed"])
 
 
 def test_many_failures_give_a_short_message(box):
@@ -83,6 +83,7 @@ def test_a_toolkit_stub_does_not_break_the_smoke_test(box):
     assert calls.count("context") == calls.count("release") == 1
 
 
+@pytest.mark.slow
 def test_the_all_reduce_reports_its_bandwidth(box):
     box.write("json.py", "raise SystemExit('the working directory shadowed a module')")
     result = box.run("check", "--smoke", "--cpu", "--nproc-per-node", "2")
@@ -91,6 +92,7 @@ def test_the_all_reduce_reports_its_bandwidth(box):
 
 
 @pytest.mark.parametrize("corruption", ["", "dist.all_reduce = lambda values: values[5].zero_()"])
+@pytest.mark.slow
 def test_the_all_reduce_verifies_the_sum(box, corruption):
     script = (ROOT / "src/smoke/all_reduce.py").read_text()
     code = f"import torch.distributed as dist\n{corruption}\n{script}"
@@ -110,6 +112,7 @@ def with_torch_that_runs(box, code):
 CPU_SMOKE = ["--smoke", "--cpu", "--nproc-per-node", "2"]
 
 
+@pytest.mark.slow
 def test_the_result_is_found_if_proc_belongs_to_another_pid_namespace(box):
     result = box.run(*job.unshare("--pid", "--fork"), BINARY, "check", *CPU_SMOKE, program="unshare")
     assert result.returncode == 0, result.stdout + result.stderr
@@ -118,13 +121,13 @@ def test_the_result_is_found_if_proc_belongs_to_another_pid_namespace(box):
 def test_a_failed_all_reduce_names_the_rank(box):
     env = with_torch_that_runs(box, "os._exit(3) if os.environ['RANK'] == '1' else time.sleep(600)")
     report = box.check(*CPU_SMOKE, env=env)
-    assert verdict(report) == (69, ["smoke-all-reduce-failed"])
+    assert exit_and_codes(report) == (69, ["smoke-all-reduce-failed"])
     assert "on rank 1: it exited with code 3" in report["findings"][-1]["message"]
 
 
 def test_a_hung_all_reduce_times_out(box):
     report = box.check(*CPU_SMOKE, "--smoke-timeout", "1", env=with_torch_that_runs(box, "time.sleep(600)"))
-    assert verdict(report) == (69, ["smoke-all-reduce-failed"])
+    assert exit_and_codes(report) == (69, ["smoke-all-reduce-failed"])
     assert "did not finish within 1s" in report["findings"][-1]["message"]
     assert not list(box.tmp.iterdir())
 

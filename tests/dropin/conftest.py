@@ -1,14 +1,14 @@
 import pytest
-from support.peers import Peers, Twins
+from support.comparison import Comparison, ReferenceLaunchers
 
 
 @pytest.fixture(scope="session")
-def peers(tmp_path_factory):
-    server = Peers(tmp_path_factory.mktemp("packages"))
+def reference_launchers(tmp_path_factory):
+    server = ReferenceLaunchers(tmp_path_factory.mktemp("packages"))
     yield server
     server.close()
 
 
 @pytest.fixture
-def twins(box, peers):
-    return Twins(box, peers)
+def comparison(box, reference_launchers):
+    return Comparison(box, reference_launchers)

@@ -12,10 +12,10 @@ SAMPLES = {
 
 
 @pytest.mark.parametrize("launcher", ["torchrun", "accelerate"])
-def test_every_spelling_of_every_flag_is_accepted(box, peers, launcher):
-    assert len(peers.flags[launcher]) > 40
+def test_every_spelling_of_every_flag_is_accepted(box, reference_launchers, launcher):
+    assert len(reference_launchers.flags[launcher]) > 40
     rejected = {}
-    for flag, value in peers.flags[launcher].items():
+    for flag, value in reference_launchers.flags[launcher].items():
         value = SAMPLES.get(flag.lstrip("-").replace("-", "_"), value)
         result = box.run("check", "--assume-gpus", 1, flag, *([] if value is None else [value]))
         # A flag may be refused as unsupported (78), but is never a usage error.

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import yaml
 from support import BINARY, ROOT
-from support.peers import assert_alike
+from support.comparison import assert_alike
 from support.sandbox import free_port
 
 WORKER = "--main_process_port PORT --no_python ./worker.sh --mixed_precision no"
@@ -76,58 +76,62 @@ GROUPS = {
 
 
 @pytest.mark.parametrize("flags", FLAGS)
-def test_flags_without_a_config(twins, flags):
+def test_flags_without_a_config(comparison, flags):
     # The port is given with an accelerate flag, so even the empty case is recognised as an accelerate job.
-    twins.agree("accelerate", twins.command(f"{flags} {WORKER}"))
+    comparison.assert_same("accelerate", comparison.command(f"{flags} {WORKER}"))
 
 
 @pytest.mark.parametrize(("config", "flags"), CONFIGS)
-def test_flags_override_a_config(twins, box, config, flags):
+def test_flags_override_a_config(comparison, box, config, flags):
     box.write("c.yaml", config)
     box.write("ds.json", "{}")
-    twins.agree("accelerate", twins.command(f"--config_file c.yaml {flags} {WORKER}"))
+    comparison.assert_same("accelerate", comparison.command(f"--config_file c.yaml {flags} {WORKER}"))
 
 
 @pytest.mark.parametrize("selectors", GROUPS)
-def test_every_flag_of_a_group_at_once(twins, peers, selectors):
+def test_every_flag_of_a_group_at_once(comparison, reference_launchers, selectors):
     samples = {"--fp8_override_linear_precision": "1,0,1", "--dynamo_backend": "eager"}
     samples |= {"--parallelism_config_cp_size": "2", "--parallelism_config_sp_size": "2"}
     flags = {
-        name: value for name, value in peers.flags["accelerate"].items() if name.startswith(GROUPS[selectors])
+        name: value
+        for name, value in reference_launchers.flags["accelerate"].items()
+        if name.startswith(GROUPS[selectors])
     }
     typed = " ".join(
         f"{name} {samples.get(name, value or '')}" for name, value in flags.items() if "_" in name
     )
-    twins.agree("accelerate", twins.command(f"--num_processes 1 {selectors} {typed} {WORKER}"))
+    comparison.assert_same(
+        "accelerate", comparison.command(f"--num_processes 1 {selectors} {typed} {WORKER}")
+    )
 
 
 @pytest.mark.parametrize("name", ["single_gpu", "multi_gpu", "fsdp", "deepspeed"])
-def test_our_configs(twins, name):
+def test_our_configs(comparison, name):
     line = f"--config_file {ROOT}/configs/{name}.yaml --strict {WORKER}"
-    ours = twins.ours(command := twins.command(line))
+    ours = comparison.ours(command := comparison.command(line))
     # Only accelerate needs an explicit count.
     command[command.index("--strict")] = f"--num_processes={len(ours)}"
-    assert len(ours) == (1 if name == "single_gpu" else twins.gpus)
-    assert_alike(ours, twins.theirs("accelerate", command))
+    assert len(ours) == (1 if name == "single_gpu" else comparison.gpus)
+    assert_alike(ours, comparison.theirs("accelerate", command))
 
 
 @pytest.mark.parametrize(("name", "count"), [("multi_node", 16), ("deepspeed", 5)])
-def test_our_configs_on_two_machines(twins, name, count):
-    twins.gpus = 8
+def test_our_configs_on_two_machines(comparison, name, count):
+    comparison.gpus = 8
     flags = "--num_machines 2 --num_processes 5" if name == "deepspeed" else ""
-    shared = twins.command(
+    shared = comparison.command(
         f"--config_file {ROOT}/configs/{name}.yaml {flags} --main_process_ip 127.0.0.1 {WORKER}"
     )
-    workers = twins.agree("accelerate", *(["--machine_rank", rank, *shared] for rank in (0, 1)))
+    workers = comparison.assert_same("accelerate", *(["--machine_rank", rank, *shared] for rank in (0, 1)))
     assert len(workers) == count // 2 * 2
 
 
-def test_our_cpu_config_starts_the_ranks_for_which_accelerate_needs_mpirun(twins):
-    twins.gpus = 0
-    command = twins.command(f"--config_file {ROOT}/configs/cpu.yaml {WORKER}")
-    ours = twins.ours(command)
+def test_our_cpu_config_starts_the_ranks_for_which_accelerate_needs_mpirun(comparison):
+    comparison.gpus = 0
+    command = comparison.command(f"--config_file {ROOT}/configs/cpu.yaml {WORKER}")
+    ours = comparison.ours(command)
     assert [(worker["RANK"], worker["WORLD_SIZE"]) for worker in ours] == [("0", "2"), ("1", "2")]
-    assert_ranks_of(ours, *twins.theirs("accelerate", command))
+    assert_ranks_of(ours, *comparison.theirs("accelerate", command))
 
 
 def assert_ranks_of(ours, process):
@@ -140,26 +144,28 @@ def assert_ranks_of(ours, process):
 
 @pytest.mark.parametrize("target", ["worker.py -- --x '${local_rank}'", "-m worker --config_file mine.yaml"])
 @pytest.mark.parametrize("count", [1, 2])
-def test_python_targets(twins, count, target):
-    twins.agree("accelerate", twins.command(f"--num_processes {count} --main_process_port PORT {target}"))
+def test_python_targets(comparison, count, target):
+    comparison.assert_same(
+        "accelerate", comparison.command(f"--num_processes {count} --main_process_port PORT {target}")
+    )
 
 
-def test_the_default_config_under_accelerates_name(twins, box):
+def test_the_default_config_under_accelerates_name(comparison, box):
     box.write("hf/accelerate/default_config.yaml", f"{FSDP}main_process_port: {free_port()}")
-    twins.env |= {"HF_HOME": str(box.path / "hf"), "PET_ROLE": "pet", "PET_NPROC_PER_NODE": "3"}
+    comparison.env |= {"HF_HOME": str(box.path / "hf"), "PET_ROLE": "pet", "PET_NPROC_PER_NODE": "3"}
     (box.path / "accelerate").symlink_to(BINARY)
-    ours = twins.ours(["launch", "worker.py"], program=box.path / "accelerate")
+    ours = comparison.ours(["launch", "worker.py"], program=box.path / "accelerate")
     assert ours[0]["ACCELERATE_USE_FSDP"] == "true"
-    assert_alike(ours, twins.theirs("accelerate", ["worker.py"]))
+    assert_alike(ours, comparison.theirs("accelerate", ["worker.py"]))
 
 
 @pytest.mark.parametrize(("driver", "disabled"), [("535.104.05", "1"), ("550.40.07", None)])
-def test_rtx_40_cards(twins, box, driver, disabled):
-    twins.hardware = {"model": "NVIDIA GeForce RTX 4090", "driver_version": driver}
+def test_rtx_40_cards(comparison, box, driver, disabled):
+    comparison.hardware = {"model": "NVIDIA GeForce RTX 4090", "driver_version": driver}
     answer = f'case "$1" in *name) echo "2, RTX 4090"; echo "2, RTX 4090";; *) echo {driver};; esac'
     box.write("bin/nvidia-smi", f"#!/bin/sh\n{answer}\n", executable=True)
-    twins.env["PATH"] = f"{box.path / 'bin'}:{box.env['PATH']}"
-    workers = twins.agree("accelerate", twins.command(f"--num_processes 2 {WORKER}"))
+    comparison.env["PATH"] = f"{box.path / 'bin'}:{box.env['PATH']}"
+    workers = comparison.assert_same("accelerate", comparison.command(f"--num_processes 2 {WORKER}"))
     assert workers[0].get("NCCL_P2P_DISABLE") == disabled
 
 
@@ -170,16 +176,16 @@ ACCEPTED_MISTAKES = ("had unknown keys", "'bool' object is not subscriptable")
 
 
 @pytest.mark.parametrize("file", FILES, ids=lambda file: str(file.relative_to(CORPUS)))
-def test_other_peoples_configs(twins, box, file):
+def test_other_peoples_configs(comparison, box, file):
     config = yaml.safe_load(file.read_text())
-    twins.gpus = 16
+    comparison.gpus = 16
     # Some configs name their owners' hosts, so force every job to use only this host.
     flags = "--main_process_ip 127.0.0.1 --num_machines 1 --machine_rank 0"
     if config.get("num_processes") is None and config["distributed_type"] not in ("NO", False):
         flags += " --num_processes 2"
     if deepspeed_file := (config.get("deepspeed_config") or {}).get("deepspeed_config_file"):
         flags += f" --deepspeed_config_file {box.write(Path(deepspeed_file).name, '{}')}"
-    command = twins.command(f"--config_file {file} {flags} {WORKER}")
+    command = comparison.command(f"--config_file {file} {flags} {WORKER}")
 
     is_other_platform = config["distributed_type"] == "MULTI_XPU" or config.get("ec2_instance_type")
     if is_other_platform or (config.get("mpirun_config") or {}).get("mpirun_hostfile"):
@@ -188,11 +194,11 @@ def test_other_peoples_configs(twins, box, file):
         assert {"unsupported-platform", "unsupported-launcher"} & set(report["codes"])
         return
 
-    ours, theirs = twins.ours(command), twins.theirs("accelerate", command)
+    ours, theirs = comparison.ours(command), comparison.theirs("accelerate", command)
     if theirs is None:
         # accelerate refuses some mistakes that gpulaunch accepts.
         assert ours
-        assert any(cause in (box.path / "peer.log").read_text() for cause in ACCEPTED_MISTAKES)
+        assert any(cause in (box.path / "theirs.log").read_text() for cause in ACCEPTED_MISTAKES)
     elif config["distributed_type"] == "MULTI_CPU":
         assert_ranks_of(ours, *theirs)
     else:

@@ -2,7 +2,7 @@
 
 import pytest
 from support import BINARY
-from support.peers import PICKED
+from support.comparison import CHOSEN_AT_START
 from support.sandbox import free_port
 
 # Variables come first, then the arguments. PORT is replaced by a free port.
@@ -44,29 +44,36 @@ ON_A_FREE_PORT = [
 
 
 @pytest.mark.parametrize("line", COMMANDS)
-def test_the_workers_get_the_same_variables(twins, line):
-    twins.agree("torchrun", twins.command(line))
+def test_the_workers_get_the_same_variables(comparison, line):
+    comparison.assert_same("torchrun", comparison.command(line))
 
 
 @pytest.mark.parametrize("line", ON_A_FREE_PORT)
-def test_the_workers_get_the_same_variables_except_the_port(twins, line):
-    workers = twins.agree("torchrun", twins.command(line), apart_from=PICKED)
-    assert len({tuple(worker[name] for name in PICKED) for worker in workers}) == 1
+def test_the_workers_get_the_same_variables_except_the_port(comparison, line):
+    workers = comparison.assert_same("torchrun", comparison.command(line), apart_from=CHOSEN_AT_START)
+    assert len({tuple(worker[name] for name in CHOSEN_AT_START) for worker in workers}) == 1
 
 
 @pytest.mark.no_driver
-def test_on_a_machine_without_gpus(twins):
-    twins.gpus = 0
-    twins.agree("torchrun", twins.command("--nproc_per_node 2 --master_port PORT worker.py"))
+def test_on_a_machine_without_gpus(comparison):
+    comparison.gpus = 0
+    comparison.assert_same("torchrun", comparison.command("--nproc_per_node 2 --master_port PORT worker.py"))
 
 
-def test_nodes_of_unequal_size(twins):
+def test_nodes_of_unequal_size(comparison):
     shared = f"--nnodes 2 --master_addr 127.0.0.1 --master_port {free_port()}"
     nodes = [f"{shared} --node_rank {rank} --nproc_per_node {rank + 1} worker.py".split() for rank in (0, 1)]
-    assert [worker["GROUP_RANK"] for worker in twins.agree("torchrun", *nodes)] == ["0", "1", "1"]
+    assert [worker["GROUP_RANK"] for worker in comparison.assert_same("torchrun", *nodes)] == ["0", "1", "1"]
 
 
-def test_under_torchruns_name_one_worker_starts_and_no_config_is_read(twins, box):
+def test_under_torchruns_name_one_worker_starts_and_no_config_is_read(comparison, box):
     box.write("home/.cache/huggingface/accelerate/default_config.yaml", "distributed_type: FSDP")
     (box.path / "torchrun").symlink_to(BINARY)
-    assert len(twins.agree("torchrun", ["worker.py"], apart_from=PICKED, program=box.path / "torchrun")) == 1
+    assert (
+        len(
+            comparison.assert_same(
+                "torchrun", ["worker.py"], apart_from=CHOSEN_AT_START, program=box.path / "torchrun"
+            )
+        )
+        == 1
+    )

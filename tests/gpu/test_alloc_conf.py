@@ -3,7 +3,7 @@
 import sys
 
 import pytest
-from support.allocator import COMMON, we_accept
+from support.allocator import COMMON, is_accepted
 
 pytestmark = pytest.mark.gpu
 
@@ -16,4 +16,4 @@ def test_pre_flight_rejects_what_torch_rejects(box):
     }
     errors = {value: process.communicate()[1] for value, process in runs.items()}
     torch_accepts = {value: process.returncode == 0 for value, process in runs.items()}
-    assert {value: we_accept(box, value) for value in COMMON} == torch_accepts, errors
+    assert {value: is_accepted(box, value) for value in COMMON} == torch_accepts, errors

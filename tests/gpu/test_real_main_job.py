@@ -1,6 +1,6 @@
 import pytest
 from support import ROOT
-from support.masks import ON_ONE_GPU, assert_verdict
+from support.masks import ON_ONE_GPU, assert_mask_result
 from support.workers import assert_trained
 
 pytestmark = pytest.mark.gpu
@@ -30,4 +30,4 @@ def test_a_config_from_a_larger_machine_is_refused_in_a_few_lines(box, gpus):
 def test_each_mask_gets_the_finding_that_matches_the_real_driver(box, gpus, mask, shown, code, exit_code):
     if gpus > 1:
         pytest.skip("the table is for a machine with one GPU")
-    assert_verdict(box, {}, mask, shown, code, exit_code)
+    assert_mask_result(box, {}, mask, shown, code, exit_code)

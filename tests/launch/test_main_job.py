@@ -195,10 +195,12 @@ def test_the_first_example_needs_only_python(box):
     assert sorted(result.stdout.splitlines()) == [f"hello from rank {n} of 2 on GPU {n}" for n in (0, 1)]
 
 
+@pytest.mark.slow
 def test_the_ddp_example_trains(box):
     assert_trained(box.run("--cpu", "--nproc-per-node", 3, ROOT / "examples/ddp.py"), 3, "gloo")
 
 
+@pytest.mark.slow
 def test_the_accelerate_example_trains(box):
     options = ["--config_file", ROOT / "configs/cpu.yaml", "--num_processes", 2]
     assert_trained(box.run(*options, "--", "python", ROOT / "examples/with_accelerate.py"), 2, "gloo")

@@ -1,12 +1,12 @@
 import pytest
 from support.driver import gpu_uuid, standin
-from support.masks import ON_ONE_GPU, assert_verdict
+from support.masks import ON_ONE_GPU, assert_mask_result
 from support.workers import SHOW, shown
 
 
 @pytest.mark.parametrize("mask, gpus, code, exit_code", ON_ONE_GPU)
 def test_each_mask_gets_the_finding_that_matches_how_the_driver_reads_it(box, mask, gpus, code, exit_code):
-    assert_verdict(box, standin(1), mask, gpus, code, exit_code)
+    assert_mask_result(box, standin(1), mask, gpus, code, exit_code)
 
 
 def masked(mask, gpus=4):

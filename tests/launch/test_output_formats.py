@@ -20,10 +20,10 @@ def statuses(report):
 
 def test_check_shows_the_gpus_the_topics_and_both_variables(box):
     result = box.run("check", "--gpu_ids", "2,3", "--num_processes", 1, env=standin(4, model="Model X"))
-    table, topics, verdict = result.stdout.split("\n\n")
+    table, topics, last_line = result.stdout.split("\n\n")
     assert [row.split()[:3] for row in table.splitlines()[1:]] == [["2", "Model", "X"], ["3", "Model", "X"]]
     assert "CUDA_VISIBLE_DEVICES=2,3 (from `--gpu_ids`), CUDA_LAUNCH_BLOCKING=0 (from the default)" in topics
-    assert (verdict, result.stderr, result.returncode) == ("passed\n", "", 0)
+    assert (last_line, result.stderr, result.returncode) == ("passed\n", "", 0)
 
 
 def test_a_dry_run_shows_what_a_launch_gives_and_starts_nothing(box):

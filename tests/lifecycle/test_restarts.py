@@ -51,7 +51,7 @@ def test_every_process_of_an_attempt_has_ended_before_the_next_attempt_starts(jo
         earlier = [pid for name in names if attempt for pid in open(name).read().split()[:attempt]]
         print("attempt", attempt, [pid for pid in earlier if os.path.exists(f"/proc/{pid}")], flush=True)
         if attempt < 2:
-            child(detached=True, stubborn=True)
+            child(detached=True, ignores_sigterm=True)
             ready()
             note(f"set{attempt}")
             wait_for(f"set{attempt}.0", f"set{attempt}.1")

@@ -36,6 +36,7 @@ def test_the_torch_build_is_compared_with_the_driver_and_the_gpu(box, torch, gpu
     assert (report["codes"], report["exit"]) == (([code], 78) if code else ([], 0))
 
 
+@pytest.mark.slow
 def test_the_real_torchs_list_of_architectures_is_read(box):
     code = "import torch; print(torch._C._cuda_getArchFlags().replace(' ', ', '))"
     listed = subprocess.check_output([sys.executable, "-c", code], text=True).strip()
@@ -180,6 +181,7 @@ def test_a_toolkit_is_reported_exactly_when_the_loader_fails(box, toolkit_versio
     assert verdicts(own.parent, toolkit) == (False, False)
 
 
+@pytest.mark.slow
 def test_the_real_torch_is_not_affected_by_an_older_toolkit(box):
     toolkit = box.path / "cuda-13.0/lib64"
     for library in Path(sys.prefix, SITE).glob("nvidia/*/lib/lib*.so.*"):

@@ -40,6 +40,7 @@ def test_real_environments_cause_no_finding(box, settings):
     assert on_gpus(box, **dict(pair.split("=") for pair in settings.split()))["findings"] == []
 
 
+@pytest.mark.slow
 def test_no_name_in_nccl_or_torch_is_reported_as_a_misspelling(box):
     site = Path(sys.prefix, SITE)
     patterns = ["nvidia/nccl/lib/libnccl.so.2", "torch/lib/libc10*.so", "torch/lib/libgomp*", "torch/*/*.py"]
@@ -109,6 +110,7 @@ def test_another_machines_interfaces_are_not_checked(box):
     assert box.check("--assume-gpus", 2, env=env)["codes"] == []
 
 
+@pytest.mark.slow
 def test_allocator_settings_are_accepted_exactly_when_torch_accepts_them(box):
     values = allocator.COMMON + allocator.RARE
     script = """
@@ -121,7 +123,7 @@ def test_allocator_settings_are_accepted_exactly_when_torch_accepts_them(box):
                 print(False)
     """
     verdicts = box.run(box.write("judge.py", script), *values, program=sys.executable).stdout.split()
-    assert {value: str(allocator.we_accept(box, value)) for value in values} == dict(zip(values, verdicts))
+    assert {value: str(allocator.is_accepted(box, value)) for value in values} == dict(zip(values, verdicts))
 
 
 def test_loopback_is_accepted_for_several_nodes_only_on_one_host(box):

@@ -3,7 +3,7 @@
 import pytest
 from support import ROOT
 from support.driver import standin
-from support.slurm import EITHER_TRACKING, ON_THE_CLUSTER, ask_until, assert_one_job, layout
+from support.slurm import EITHER_TRACKING, ON_THE_CLUSTER, assert_one_job, layout, poll_until
 
 pytestmark = ON_THE_CLUSTER
 
@@ -12,7 +12,9 @@ BROKEN = {"init": 802}
 
 def start_again(job, restarts):
     """Waits for the requeue, and skips the two minutes for which SLURM then holds the job."""
-    ask_until(lambda: (job.show("Restarts"), job.show("JobState")) == (str(restarts), "PENDING"), "a requeue")
+    poll_until(
+        lambda: (job.show("Restarts"), job.show("JobState")) == (str(restarts), "PENDING"), "a requeue"
+    )
     # Nodes refuse a job that starts in the same second in which they ended it.
     job.cluster.run(f"scontrol update JobId={job.id} StartTime=now+3")
 
@@ -71,7 +73,7 @@ def test_a_task_of_an_array_is_requeued_without_the_others(slurm, box):
         """
     last = slurm.batch("--array=0-1 --gres=gpu:4 -x node[3-4]", body)
     states = f"squeue -h -r -j {last.id} --sort=i -o '%K %T %x'"
-    ask_until(lambda: "1 PENDING node[2-4]" in slurm.run(states).stdout, "the requeue")
+    poll_until(lambda: "1 PENDING node[2-4]" in slurm.run(states).stdout, "the requeue")
     assert "0 RUNNING node[3-4]" in slurm.run(states).stdout
 
 

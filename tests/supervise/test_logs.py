@@ -43,6 +43,7 @@ def worker_lines(result):
     ],
     ids=["maps", "filter"],
 )
+@pytest.mark.slow
 def test_files_and_console_are_as_under_torchrun(box, flags):
     shared = ["--nproc-per-node", 3, *flags, "--no-python", *SPEAK]
     ours = box.run("--cpu", "--log-dir", "ours", *shared)

@@ -38,7 +38,7 @@ def await_stall(box):
 
 def test_lines_written_in_pieces_are_never_mixed_lost_or_reordered(box):
     body = """
-        everyone()
+        wait_for_all_ranks()
         for number in range(500):
             for piece in (str(RANK), " ", str(number), " ", "x" * (number * 7), "\\n"):
                 os.write(1, piece.encode())
@@ -52,7 +52,7 @@ def test_lines_written_in_pieces_are_never_mixed_lost_or_reordered(box):
 
 def test_a_line_that_takes_seconds_to_write_stays_whole(box):
     body = """
-        everyone()
+        wait_for_all_ranks()
         for _ in range(150):
             os.write(1, b"%d" % RANK)
             time.sleep(0.02)

@@ -14,8 +14,8 @@ from support.sandbox import wait_until
 FAMILY = """
     child()
     child(detached=True)
-    child(detached=True, stubborn=True)
-    everyone()
+    child(detached=True, ignores_sigterm=True)
+    wait_for_all_ranks()
 """
 
 
@@ -28,7 +28,7 @@ FAMILY = """
     ],
 )
 def test_the_exit_code_is_that_of_the_rank_that_failed(box, death, code, named):
-    result = job.run(box, f"everyone()\nif RANK == 1: {death}\ntime.sleep(600)", ranks=3)
+    result = job.run(box, f"wait_for_all_ranks()\nif RANK == 1: {death}\ntime.sleep(600)", ranks=3)
     assert result.returncode == code
     assert "rank 1" in result.stderr and named in result.stderr
     job.assert_nothing_left(box)
@@ -53,7 +53,9 @@ def test_the_exit_code_survives_an_ignored_sigchld(box):
 
 @pytest.mark.parametrize("proc", [["--mount-proc"], []], ids=["own /proc", "the host's /proc"])
 def test_as_pid_1_the_exit_code_is_the_ranks(box, proc):
-    worker = job.script(box, "child(detached=True); everyone()\nif RANK: sys.exit(7)\ntime.sleep(600)")
+    worker = job.script(
+        box, "child(detached=True); wait_for_all_ranks()\nif RANK: sys.exit(7)\ntime.sleep(600)"
+    )
     result = box.run(
         *job.unshare("--pid", "--fork", *proc), BINARY, *job.options(2), "--", *worker, program="unshare"
     )
@@ -86,7 +88,7 @@ def test_a_stopped_rank_is_resumed_to_get_sigterm_after_a_failure(box):
 
 
 def test_a_rank_that_will_not_stop_is_killed_and_not_blamed(box):
-    body = "record(signal.SIGTERM); everyone()\nif RANK: sys.exit(7)\ntime.sleep(600)"
+    body = "record(signal.SIGTERM); wait_for_all_ranks()\nif RANK: sys.exit(7)\ntime.sleep(600)"
     result = job.run(box, body, "--shutdown-timeout", 2)
     assert result.returncode == 7
     assert job.notes(box, "got", 0) == ["SIGTERM"]
@@ -111,7 +113,7 @@ def test_no_descendant_outlives_a_killed_launcher(box, kill):
 
 
 def test_the_workers_end_if_the_keeper_is_killed(box):
-    launcher = job.start(box, "child(stubborn=True); ready(); time.sleep(600)")
+    launcher = job.start(box, "child(ignores_sigterm=True); ready(); time.sleep(600)")
     keeper = job.await_ready(box)[0].parent()
     assert keeper.name() == "gpu-keeper"
     keeper.kill()

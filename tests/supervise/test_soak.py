@@ -34,6 +34,7 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("seed", range(SEED, SEED + LAUNCHES))
+@pytest.mark.slow
 def test_a_fault_leaves_no_orphan_no_hang_and_the_right_exit_code(box, seed):
     chance = random.Random(seed)
     name = list(FAULTS)[seed % len(FAULTS)]

@@ -46,11 +46,11 @@ def test_tqdm_draws_the_same_bytes_as_without_gpulaunch(box):
             tqdm.write(f"epoch {epoch}")
     """
     bars = box.write("bars.py", program)
-    alone = job.Terminal(box, bars, program=sys.executable, columns=61)
+    direct = job.Terminal(box, bars, program=sys.executable, columns=61)
     launched = job.Terminal(box, *job.options(1), "-q", "--", sys.executable, bars, columns=61)
-    assert (alone.finish(), launched.finish()) == (0, 0)
-    assert "100%|" + "█" * 54 in alone.seen.decode()
-    assert launched.seen == alone.seen
+    assert (direct.finish(), launched.finish()) == (0, 0)
+    assert "100%|" + "█" * 54 in direct.seen.decode()
+    assert launched.seen == direct.seen
 
 
 def test_breakpoint_works_in_rank_0(box):

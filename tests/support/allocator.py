@@ -30,6 +30,6 @@ RARE = [
 ]
 
 
-def we_accept(box, value):
+def is_accepted(box, value):
     report = box.check("--assume-gpus", 1, env={"PYTORCH_CUDA_ALLOC_CONF": value})
     return "invalid-allocator-settings" not in report["codes"]

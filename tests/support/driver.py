@@ -131,7 +131,7 @@ def gpu_uuid(gpu, host="", mig=None):
     return f"{'GPU' if mig is None else 'MIG'}-{uuid.UUID(bytes=raw)}"
 
 
-def verdict(report):
+def exit_and_codes(report):
     return report["exit"], report["codes"]
 
 

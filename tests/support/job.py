@@ -16,7 +16,7 @@ import pytest
 from support.sandbox import wait_until
 
 # Functions for every scripted worker. `note` appends a line to a file that the test reads, `ready`
-# records that the worker has started, and `everyone` also waits until all ranks have started.
+# records that the worker has started, and `wait_for_all_ranks` also waits until all ranks have started.
 PRELUDE = """
 import os, signal, sys, time
 RANK = int(os.environ["RANK"])
@@ -28,20 +28,20 @@ def ready():
 def wait_for(*names):
     while not all(map(os.path.exists, names)):
         time.sleep(0.01)
-def everyone():
+def wait_for_all_ranks():
     ready()
     wait_for(*(f"ready.{rank}" for rank in range(int(os.environ["WORLD_SIZE"]))))
 def record(*signals):
     for number in signals:
         signal.signal(number, lambda number, _: note("got", signal.Signals(number).name))
-def child(detached=False, stubborn=False):
+def child(detached=False, ignores_sigterm=False):
     set_up, signal_set_up = os.pipe()
     if os.fork() == 0:
         if detached:
             os.setsid()
             if os.fork():
                 os._exit(0)
-        signal.signal(signal.SIGTERM, signal.SIG_IGN if stubborn else signal.SIG_DFL)
+        signal.signal(signal.SIGTERM, signal.SIG_IGN if ignores_sigterm else signal.SIG_DFL)
         note("child", os.getpid())
         os.write(signal_set_up, b".")
         time.sleep(600)

@@ -18,7 +18,7 @@ ON_ONE_GPU = [
 ]
 
 
-def assert_verdict(box, env, mask, shown, code, exit_code):
+def assert_mask_result(box, env, mask, shown, code, exit_code):
     uuid = box.check(env=env)["gpus"][0]["uuid"][len("GPU-") :]
     mask = mask.format(uuid=uuid, UUID=uuid.upper())
     report = box.check("--", "true", env={**env, "CUDA_VISIBLE_DEVICES": mask})

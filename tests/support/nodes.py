@@ -43,8 +43,6 @@ class Node:
         wait_until(lambda: text in self.output or self.process.poll() is not None, repr(text))
         assert text in self.output
 
-    says = wait_for_output  # OLD NAME
-
     def exit(self):
         return self.process.wait(timeout=120)
 
@@ -95,8 +93,6 @@ class Job:
     def execute(self, rank, code, attempt=0):
         """The worker runs this Python code, and then exits."""
         self.box.write("new-code", code).rename(self.box.path / f"do.{rank}.{attempt}")
-
-    tell = execute  # OLD NAME
 
     def finish(self):
         self.box.write("do.all", "")

@@ -19,7 +19,7 @@ ON_THE_CLUSTER = pytest.mark.xdist_group("slurm")
 EITHER_TRACKING = pytest.mark.parametrize("tracking", ["linuxproc", "cgroup"])
 
 
-def ask_until(condition, what, seconds=60):
+def poll_until(condition, what, seconds=60):
     """Polls a SLURM command. Without the pause, polling would use a core that the job needs."""
     return wait_until(lambda: condition() or time.sleep(0.2), what, seconds)
 
@@ -40,7 +40,7 @@ class Job:
 
     def wait(self):
         """The batch script's exit code."""
-        ask_until(lambda: not self.cluster.run(f"squeue -h -j {self.id}").stdout, "the job's end", 240)
+        poll_until(lambda: not self.cluster.run(f"squeue -h -j {self.id}").stdout, "the job's end", 240)
         return int(self.show("ExitCode").partition(":")[0])
 
     def workers(self, event="started"):
@@ -86,7 +86,7 @@ class Cluster:
 
     def cancel_jobs(self):
         self.run("scancel --user=root")
-        ask_until(lambda: not self.run("squeue -h").stdout, "an empty queue")
+        poll_until(lambda: not self.run("squeue -h").stdout, "an empty queue")
 
 
 def layout(workers):

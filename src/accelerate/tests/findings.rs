@@ -162,7 +162,7 @@ fn settings_newer_than_the_installed_accelerate_are_refused() {
     ];
     for (yaml, installed, needed) in cases {
         let hints: Vec<_> =
-            job(yaml, "").settings.against_version(installed).into_iter().map(|found| found.hint).collect();
+            job(yaml, "").settings.check_version(installed).into_iter().map(|found| found.hint).collect();
         let expected =
             Vec::from_iter(needed.map(|version| format!("run `pip install 'accelerate>={version}'`")));
         assert_eq!(hints, expected, "{yaml} on {installed:?}");

@@ -36,7 +36,7 @@ impl ResolvedJob {
         let (variables, flags): (Vec<_>, Vec<_>) =
             pairs.partition(|(name, _)| name.starts_with(char::is_uppercase));
         let flag = |(name, value): (&str, &str)| {
-            (name.to_owned(), Source::flag(format!("--{name}")).gave(value.to_owned()))
+            (name.to_owned(), Source::flag(format!("--{name}")).with_value(value.to_owned()))
         };
         let given: Given = flags.into_iter().map(flag).collect();
         let environment = variables.into_iter().collect();

@@ -143,7 +143,7 @@ fn assert_handled_safely(bytes: &[u8], words: &str) {
                 assert!(name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_'), "{name:?}");
                 assert!(!value.contains('\0'), "{value:?}");
             }
-            [job.settings.against_version(Some("1.0")), job.findings].concat()
+            [job.settings.check_version(Some("1.0")), job.findings].concat()
         }
     };
     for finding in findings {

@@ -1,7 +1,7 @@
 //! Findings for a driver that is installed but does not work.
 
 use super::missing;
-use crate::checks::Case;
+use crate::checks::case::Case;
 use crate::facts::gpu::health::NvmlState;
 use crate::facts::gpu::{Driver, Gpus, NO_DEVICE};
 use crate::model::finding::{Finding, codes};
@@ -88,8 +88,8 @@ pub fn cuda(case: Case<'_>) -> Option<Finding> {
         Driver::Crashed { how } => {
             Some(CRASHED.error(format!("the probe of the CUDA driver {how}"), DIAGNOSIS_HINT))
         }
-        Driver::Silent => {
-            let timeout = humantime::format_duration(case.request.preflight.probe_timeout);
+        Driver::TimedOut => {
+            let timeout = humantime::format_duration(case.request.checks.probe_timeout);
             let hint = format!("{DIAGNOSIS_HINT}; `--probe-timeout SECONDS` waits longer");
             Some(HUNG.error(format!("the CUDA driver did not answer within {timeout}"), hint))
         }
@@ -122,7 +122,7 @@ fn init_error(code: u32, gpus: &Gpus) -> Finding {
             failed("it cannot use the MPS daemon"),
             "start a daemon here with `nvidia-cuda-mps-control -d`, or run without MPS: `export CUDA_MPS_PIPE_DIRECTORY=$(mktemp -d)`",
         ),
-        999 if !gpus.signs.uvm_device => UVM.error(
+        999 if !gpus.system_files.uvm_device => UVM.error(
             failed("/dev/nvidia-uvm is missing"),
             "run `sudo nvidia-modprobe -u -c 0` on the host, and pass /dev/nvidia-uvm to any container",
         ),
@@ -144,7 +144,7 @@ pub fn nvml(gpus: &Gpus) -> Option<Finding> {
             return Some(MISMATCH.error(message, REBOOT));
         }
         NvmlState::Crashed { how } => how,
-        NvmlState::Silent => "did not answer",
+        NvmlState::TimedOut => "did not answer",
         _ => return None,
     };
     let message = format!("the probe of NVML {what}, so the GPUs' health is not fully known");
@@ -153,6 +153,6 @@ pub fn nvml(gpus: &Gpus) -> Option<Finding> {
 }
 
 fn module(gpus: &Gpus) -> String {
-    let version = gpus.signs.kernel_module.as_ref().map(|version| format!(" ({version})"));
+    let version = gpus.system_files.kernel_module.as_ref().map(|version| format!(" ({version})"));
     format!("the loaded kernel module{}", version.unwrap_or_default())
 }

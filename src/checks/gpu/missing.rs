@@ -1,6 +1,6 @@
 //! Explains why a job that needs GPUs has none: there is no driver, or it finds no GPU even without a mask.
 
-use crate::checks::Case;
+use crate::checks::case::Case;
 use crate::facts::Facts;
 use crate::facts::gpu::health::NvmlState;
 use crate::facts::gpu::{Driver, Gpus};
@@ -35,13 +35,13 @@ const GIVE_TO_CONTAINER: &str = "start the container with `--gpus all` (Docker) 
 
 pub fn explain(case: Case<'_>) -> Finding {
     let finding = reason(case.facts);
-    let may_lint = case.request.mode == Mode::Check && case.request.preflight.assume_gpus.is_none();
+    let may_lint = case.request.mode == Mode::Check && case.request.checks.assume_gpus.is_none();
     let or_lint = if may_lint { ", or `--assume-gpus N` to check for another machine" } else { "" };
     Finding { hint: format!("{}, or pass `--cpu` to run on CPUs{or_lint}", finding.hint), ..finding }
 }
 
 fn reason(Facts { gpus, slurm, .. }: &Facts) -> Finding {
-    let Gpus { signs, hardware_suggested, .. } = gpus;
+    let Gpus { system_files, hardware_suggested, .. } = gpus;
     let has_library = gpus.visible != Driver::Missing;
     let description =
         if has_library { "the driver finds no GPU" } else { "there is no NVIDIA driver (no libcuda.so.1)" };
@@ -62,18 +62,24 @@ fn reason(Facts { gpus, slurm, .. }: &Facts) -> Finding {
     } else if let Some(job) = job_without_gpus.filter(|_| gpus.nvml.gpus.is_empty()) {
         let message = format!("{description}, and SLURM has allocated no GPU here to job {}", job.job_id);
         NOT_ALLOCATED.error(message, "ask SLURM for GPUs with `--gres=gpu:N`")
-    } else if signs.in_container && *hardware_suggested && !(has_library && signs.control_device) {
+    } else if system_files.in_container
+        && *hardware_suggested
+        && !(has_library && system_files.control_device)
+    {
         CONTAINER
             .error(format!("{description} in this container, though its host has GPUs"), GIVE_TO_CONTAINER)
-    } else if let (NvmlState::Failed { why }, true) = (&gpus.nvml.state, signs.in_container && has_library) {
+    } else if let (NvmlState::Failed { why }, true) =
+        (&gpus.nvml.state, system_files.in_container && has_library)
+    {
         CONTAINER.error(
             format!("{description} in this container, and NVML fails too ({why})"),
             "start the container again, because it may have lost its access to the GPUs",
         )
     } else if !has_library {
-        let hint = if signs.in_container { GIVE_TO_CONTAINER } else { "install the driver" };
+        let hint = if system_files.in_container { GIVE_TO_CONTAINER } else { "install the driver" };
         NO_DRIVER.error(format!("the job needs GPUs, but {description}"), hint)
-    } else if signs.on_the_bus && signs.kernel_module.is_none() && !signs.control_device {
+    } else if system_files.on_the_bus && system_files.kernel_module.is_none() && !system_files.control_device
+    {
         NO_GPU.error(format!("{description}: its kernel module is not loaded"), "run `sudo modprobe nvidia`")
     } else {
         NO_GPU.error(format!("the job needs GPUs, but {description}"), "check the output of `nvidia-smi`")
@@ -83,20 +89,21 @@ fn reason(Facts { gpus, slurm, .. }: &Facts) -> Finding {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::facts::gpu::{NO_DEVICE, Signs};
-    use crate::facts::slurm::Slurm;
+    use crate::facts::gpu::{NO_DEVICE, SystemFiles};
+    use crate::facts::slurm::SlurmAllocation;
 
     #[test]
     fn each_cause_of_missing_gpus_gets_its_own_finding() {
         let none = || Driver::Failed { code: NO_DEVICE };
-        let bus = Signs { on_the_bus: true, ..Signs::default() };
-        let module = Signs { kernel_module: Some("580.65.06".to_owned()), ..bus.clone() };
-        let devices = Signs { control_device: true, ..module.clone() };
-        let contained = |signs: &Signs| Signs { in_container: true, ..signs.clone() };
-        let job = |gpus_on_node| Some(Slurm { gpus_on_node, ..Slurm::default() });
+        let bus = SystemFiles { on_the_bus: true, ..SystemFiles::default() };
+        let module = SystemFiles { kernel_module: Some("580.65.06".to_owned()), ..bus.clone() };
+        let devices = SystemFiles { control_device: true, ..module.clone() };
+        let contained =
+            |system_files: &SystemFiles| SystemFiles { in_container: true, ..system_files.clone() };
+        let job = |gpus_on_node| Some(SlurmAllocation { gpus_on_node, ..SlurmAllocation::default() });
         let table = [
-            (Driver::Missing, Signs::default(), None, "no-driver", "install"),
-            (Driver::Missing, contained(&Signs::default()), None, "no-driver", "--gpus all"),
+            (Driver::Missing, SystemFiles::default(), None, "no-driver", "install"),
+            (Driver::Missing, contained(&SystemFiles::default()), None, "no-driver", "--gpus all"),
             (Driver::Missing, contained(&module), None, "container-without-gpus", "--gpus all"),
             (Driver::Missing, contained(&devices), None, "container-without-gpus", "--nv"),
             (none(), contained(&module), None, "container-without-gpus", "--gpus all"),
@@ -105,8 +112,13 @@ mod tests {
             (none(), devices.clone(), job(None), "no-gpu-allocated", "--gres"),
             (none(), devices.clone(), job(Some(4)), "no-gpu", "nvidia-smi"),
         ];
-        for (visible, signs, slurm, code, hint) in table {
-            let gpus = Gpus { visible, hardware_suggested: signs.on_the_bus, signs, ..Gpus::default() };
+        for (visible, system_files, slurm, code, hint) in table {
+            let gpus = Gpus {
+                visible,
+                hardware_suggested: system_files.on_the_bus,
+                system_files,
+                ..Gpus::default()
+            };
             let facts = Facts { gpus, slurm, ..Facts::default() };
             let finding = reason(&facts);
             assert!(finding.code == code && finding.hint.contains(hint), "{finding:?} for {:?}", facts.gpus);
@@ -116,8 +128,9 @@ mod tests {
     #[test]
     fn a_container_can_lose_the_gpus_that_it_was_given() {
         for (in_container, code) in [(true, "container-without-gpus"), (false, "no-gpu")] {
-            let signs = Signs { in_container, control_device: true, ..Signs::default() };
-            let mut gpus = Gpus { visible: Driver::Failed { code: NO_DEVICE }, signs, ..Gpus::default() };
+            let system_files = SystemFiles { in_container, control_device: true, ..SystemFiles::default() };
+            let mut gpus =
+                Gpus { visible: Driver::Failed { code: NO_DEVICE }, system_files, ..Gpus::default() };
             gpus.nvml.state = NvmlState::Failed { why: "an internal driver error occurred".into() };
             assert_eq!(reason(&Facts { gpus, ..Facts::default() }).code, code);
         }

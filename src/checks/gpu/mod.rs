@@ -9,7 +9,7 @@ mod rtx;
 mod selection;
 
 use self::problem::to_findings;
-use super::Case;
+use crate::checks::case::Case;
 use crate::facts::gpu::{Device, Gpus};
 use crate::model::finding::Finding;
 

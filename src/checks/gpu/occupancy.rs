@@ -1,7 +1,7 @@
 //! Checks that the job is allowed to use its GPUs, and that no other process uses them.
 
 use super::problem::{GpuProblem, to_findings};
-use crate::facts::gpu::health::{ComputeMode, Health, Occupant, Usage};
+use crate::facts::gpu::health::{ComputeMode, GpuProcess, Health, Usage};
 use crate::facts::gpu::{Device, Gpus};
 use crate::model::finding::{Finding, codes};
 use crate::text::join;
@@ -30,7 +30,7 @@ const MPS_SERVER: &str = "nvidia-cuda-mps";
 pub fn check(gpus: &Gpus, used: &[Device]) -> Vec<Finding> {
     to_findings(used.iter().filter_map(|device| {
         let card = gpus.health_of(device)?;
-        problem(card, card.usage_of(&device.uuid)?, gpus.signs.mps)
+        problem(card, card.usage_of(&device.uuid)?, gpus.system_files.mps)
     }))
 }
 
@@ -44,7 +44,7 @@ fn problem(card: &Health, usage: &Usage, under_mps: bool) -> Option<GpuProblem> 
         let hint = "run `sudo nvidia-smi -c DEFAULT -i {gpus}`, or use another node";
         Some(GpuProblem::error(&UNAVAILABLE, card, "the compute mode \"prohibited\"", hint))
     } else if others.is_empty() {
-        let unexplained = |bytes: &u64| *bytes > MAX_IDLE_BYTES && listed.is_empty() && !usage.draws;
+        let unexplained = |bytes: &u64| *bytes > MAX_IDLE_BYTES && listed.is_empty() && !usage.has_graphics;
         let bytes = usage.used_bytes.filter(unexplained)?;
         let description = format!("{} MiB held by processes that cannot be seen from here", bytes / MIB);
         Some(GpuProblem::warning(
@@ -66,9 +66,9 @@ fn problem(card: &Health, usage: &Usage, under_mps: bool) -> Option<GpuProblem> 
 }
 
 /// "pid 4242 (python, 30210 MiB), pid 7", the largest first.
-fn described(mut processes: Vec<&Occupant>) -> String {
+fn described(mut processes: Vec<&GpuProcess>) -> String {
     processes.sort_by_key(|process| std::cmp::Reverse(process.bytes));
-    let one = |process: &&Occupant| {
+    let one = |process: &&GpuProcess| {
         let memory = process.bytes.map(|bytes| format!("{} MiB", bytes / MIB));
         match join(process.name.iter().chain(&memory), ", ") {
             details if details.is_empty() => format!("pid {}", process.pid),

@@ -1,7 +1,7 @@
 //! accelerate requires two NCCL variables on machines with several RTX 40 cards.
 
 use crate::accelerate::{FIRST_DRIVER_FOR_RTX_40, RTX_40_VARIABLES, release};
-use crate::checks::Case;
+use crate::checks::case::Case;
 use crate::model::finding::{Finding, codes};
 use crate::plan::Placement;
 use crate::text::join;
@@ -52,9 +52,13 @@ pub fn check(case: Case<'_>) -> Option<Finding> {
 fn is_set_by_launcher(Case { request, facts, plan }: Case<'_>, name: &str) -> bool {
     let place = Placement {
         node_rank: 0,
-        nodes: plan.part.nodes,
+        nodes: plan.assignment.nodes,
         first_rank: 0,
-        world_size: plan.workers.value.saturating_mul(plan.part.nodes).saturating_mul(plan.part.gpu_share.of),
+        world_size: plan
+            .workers
+            .value
+            .saturating_mul(plan.assignment.nodes)
+            .saturating_mul(plan.assignment.gpu_share.of),
         master_addr: String::new(),
         master_port: 0,
         run_id: String::new(),

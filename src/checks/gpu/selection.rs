@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::hardware;
 use super::problem::to_findings;
-use crate::checks::Case;
+use crate::checks::case::Case;
 use crate::facts::gpu::{Device, ORDER_VARIABLE};
 use crate::model::finding::{Finding, Severity, codes};
 use crate::model::mask::{self, Entry};
@@ -35,14 +35,14 @@ fn has_too_few_gpus(case: Case<'_>) -> bool {
 
 /// Whether the job starts a worker on every GPU, and would have started more if there were more.
 fn uses_all_gpus(case: Case<'_>) -> bool {
-    case.plan.workers.source == Source::Driver && case.mask_admits_more()
+    case.plan.workers.source == Source::Driver && case.mask_allows_more_gpus()
 }
 
 /// Faulty GPUs that CUDA does not list or that NVML cannot identify, if the job would have used one of them.
 pub fn lost(case: Case<'_>) -> Vec<Finding> {
     let gpus = &case.facts.gpus;
     let is_unidentified = used_devices(case).iter().any(|device| gpus.health_of(device).is_none());
-    let would_be_used = uses_all_gpus(case) || (has_too_few_gpus(case) && case.mask_admits_more());
+    let would_be_used = uses_all_gpus(case) || (has_too_few_gpus(case) && case.mask_allows_more_gpus());
     if !(is_unidentified || would_be_used || gpus.visible.devices().is_empty()) {
         return renumbered(case);
     }
@@ -55,7 +55,7 @@ pub fn lost(case: Case<'_>) -> Vec<Finding> {
 /// CUDA does not number a lost GPU, so its index and all later indices select different cards.
 fn renumbered(case: Case<'_>) -> Vec<Finding> {
     let last = chosen_by_index(case).into_iter().map(|(index, _)| index).max();
-    let last = last.filter(|_| case.request.shape.mask.is_some());
+    let last = last.filter(|_| case.facts.mask.is_some());
     let gaps = case.facts.gpus.unlisted().filter(|card| card.lost && Some(card.index) <= last);
     let warning = |finding: Finding| Finding {
         severity: Severity::Warning,
@@ -68,7 +68,7 @@ fn renumbered(case: Case<'_>) -> Vec<Finding> {
 
 /// The job's GPUs with their indices, except the GPUs that the mask selects by UUID.
 fn chosen_by_index(case: Case<'_>) -> Vec<(u32, &Device)> {
-    let entries = case.request.shape.mask.as_ref().map(|mask| mask::read(&mask.value).entries);
+    let entries = case.facts.mask.as_ref().map(|mask| mask::read(&mask.value).entries);
     let index_of = |place: usize| match entries.as_ref().map(|entries| entries.get(place)) {
         None => u32::try_from(place).ok(),
         Some(Some(Entry::Index(index))) => Some(*index),

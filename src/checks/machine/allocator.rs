@@ -1,7 +1,7 @@
 //! The settings of torch's allocator, which torch reads only at its first CUDA call.
 
 use super::common::{error_if, on_gpus_only, shell_quoted, uses_torch};
-use crate::checks::Case;
+use crate::checks::case::Case;
 use crate::model::finding::{Finding, codes};
 use crate::text::{join, nearest, printable};
 

@@ -3,8 +3,8 @@
 use std::path::Path;
 
 use super::common::{runs_here, shell_quoted};
-use crate::checks::Case;
-use crate::facts::program::Obstacle;
+use crate::checks::case::Case;
+use crate::facts::program::CommandError;
 use crate::model::finding::{Finding, codes};
 use crate::model::source::Source;
 use crate::request::Request;
@@ -40,44 +40,44 @@ codes! {
 }
 
 pub fn can_start(case: Case<'_>) -> Vec<Finding> {
-    let obstacle = case.facts.program.as_ref().and_then(|program| program.obstacle.as_ref());
-    obstacle
-        .filter(|obstacle| runs_here(case) || is_in_project_files(obstacle))
-        .map(|obstacle| match mistyped_subcommand(obstacle, case.request) {
+    let error = case.facts.program.as_ref().and_then(|program| program.error.as_ref());
+    error
+        .filter(|error| runs_here(case) || is_in_project_files(error))
+        .map(|error| match mistyped_subcommand(error, case.request) {
             Some(suggestion) => {
-                Finding { hint: format!("did you mean `gpulaunch {suggestion}`?"), ..finding(obstacle) }
+                Finding { hint: format!("did you mean `gpulaunch {suggestion}`?"), ..finding(error) }
             }
-            None => finding(obstacle),
+            None => finding(error),
         })
         .into_iter()
         .collect()
 }
 
-fn mistyped_subcommand(obstacle: &Obstacle, request: &Request) -> Option<&'static str> {
-    let Obstacle::NoCommand { name, instead: None } = obstacle else { return None };
+fn mistyped_subcommand(error: &CommandError, request: &Request) -> Option<&'static str> {
+    let CommandError::NoCommand { name, instead: None } = error else { return None };
     let is_first_word = request.arguments.first().is_some_and(|first| first == name);
     nearest(name.to_str().filter(|_| is_first_word)?, SUBCOMMANDS)
 }
 
 /// A machine that checks or submits a job for another machine has the project's files, but it may not have
 /// the other machine's programs and absolute paths.
-fn is_in_project_files(obstacle: &Obstacle) -> bool {
-    match obstacle {
-        Obstacle::NoScript { path, .. } | Obstacle::Directory(path) | Obstacle::NoPermission(path) => {
-            path.is_relative()
-        }
-        Obstacle::Notebook(_) | Obstacle::FileAsModule(_) => true,
-        Obstacle::NoInterpreter { interpreter, .. } => interpreter.ends_with('\r'),
-        Obstacle::NoCommand { .. } | Obstacle::NoPython | Obstacle::NoPythonExec(_) => false,
+fn is_in_project_files(error: &CommandError) -> bool {
+    match error {
+        CommandError::NoScript { path, .. }
+        | CommandError::Directory(path)
+        | CommandError::NoPermission(path) => path.is_relative(),
+        CommandError::Notebook(_) | CommandError::FileAsModule(_) => true,
+        CommandError::NoInterpreter { interpreter, .. } => interpreter.ends_with('\r'),
+        CommandError::NoCommand { .. } | CommandError::NoPython | CommandError::NoPythonExec(_) => false,
     }
 }
 
-fn finding(obstacle: &Obstacle) -> Finding {
+fn finding(error: &CommandError) -> Finding {
     let suggestion = |instead: Option<&Path>, otherwise: &str| {
         instead.map_or(otherwise.to_owned(), |instead| format!("did you mean `{}`?", shell_quoted(instead)))
     };
-    match obstacle {
-        Obstacle::NoCommand { name, instead } => {
+    match error {
+        CommandError::NoCommand { name, instead } => {
             let (problem, otherwise) = match name.to_string_lossy() {
                 name if name.contains(' ') => {
                     ("was not found", "give the program and each argument as separate words")
@@ -95,31 +95,31 @@ fn finding(obstacle: &Obstacle) -> Finding {
                 suggestion(instead.as_deref(), otherwise),
             )
         }
-        Obstacle::NoPython => PYTHON_NOT_FOUND.error(
+        CommandError::NoPython => PYTHON_NOT_FOUND.error(
             "no environment is active, and neither `python` nor `python3` is on PATH",
             "activate the job's environment, or name its interpreter: `gpulaunch -- /path/to/python ...`",
         ),
-        Obstacle::NoPythonExec(name) => PYTHON_NOT_FOUND
+        CommandError::NoPythonExec(name) => PYTHON_NOT_FOUND
             .error(
                 format!("PYTHON_EXEC names `{}`, which cannot be run", shell_quoted(name)),
                 "correct it, or `unset PYTHON_EXEC`",
             )
             .about(&Source::variable("PYTHON_EXEC")),
-        Obstacle::Directory(path) => COMMAND_NOT_EXECUTABLE.error(
+        CommandError::Directory(path) => COMMAND_NOT_EXECUTABLE.error(
             format!("`{}` is a directory", shell_quoted(path)),
             "name the program or script inside it",
         ),
-        Obstacle::NoPermission(path) => COMMAND_NOT_EXECUTABLE.error(
+        CommandError::NoPermission(path) => COMMAND_NOT_EXECUTABLE.error(
             format!("`{}` is not executable", shell_quoted(path)),
             format!("run `chmod +x {}`", shell_quoted(path)),
         ),
-        Obstacle::NoInterpreter { script, interpreter } if interpreter.ends_with('\r') => {
+        CommandError::NoInterpreter { script, interpreter } if interpreter.ends_with('\r') => {
             COMMAND_NOT_EXECUTABLE.error(
                 format!("`{}` has Windows line endings, which break its `#!` line", shell_quoted(script)),
                 format!(r"run `sed -i 's/\r$//' {}`", shell_quoted(script)),
             )
         }
-        Obstacle::NoInterpreter { script, interpreter } => COMMAND_NOT_EXECUTABLE.error(
+        CommandError::NoInterpreter { script, interpreter } => COMMAND_NOT_EXECUTABLE.error(
             format!(
                 "the `#!` line of `{}` names `{}`, which was not found",
                 shell_quoted(script),
@@ -127,21 +127,21 @@ fn finding(obstacle: &Obstacle) -> Finding {
             ),
             "correct that line, or reinstall the package if its environment was moved",
         ),
-        Obstacle::NoScript { path, instead } => SCRIPT_NOT_FOUND.error(
+        CommandError::NoScript { path, instead } => SCRIPT_NOT_FOUND.error(
             format!("the script `{}` does not exist", shell_quoted(path)),
             suggestion(
                 instead.as_deref(),
                 "check the path against the working directory; a module needs `-m`",
             ),
         ),
-        Obstacle::FileAsModule(name) => SCRIPT_NOT_FOUND.error(
+        CommandError::FileAsModule(name) => SCRIPT_NOT_FOUND.error(
             format!("`-m` takes a module name, but `{}` is a file name", shell_quoted(name)),
             format!(
                 "remove `-m`, or write `-m {}`",
                 shell_quoted(name.trim_start_matches("./").trim_end_matches(".py").replace('/', "."))
             ),
         ),
-        Obstacle::Notebook(path) => TARGET_IS_NOTEBOOK.error(
+        CommandError::Notebook(path) => TARGET_IS_NOTEBOOK.error(
             format!("`{}` is a notebook, which Python cannot run", shell_quoted(path)),
             "inside it, use `from gpulaunch import notebook_launcher` and `notebook_launcher(train)`",
         ),

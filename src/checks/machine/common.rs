@@ -1,13 +1,13 @@
 //! Helpers that several checks of the machine share.
 
-use crate::checks::Case;
+use crate::checks::case::Case;
 use crate::model::finding::Severity;
 use crate::placer::Role;
 use crate::text::{printable, shell_word};
 
 /// Whether the workers would run on this host, so that this host's facts apply to them.
 pub fn runs_here(case: Case<'_>) -> bool {
-    case.request.preflight.assume_gpus.is_none() && !matches!(case.plan.part.role, Role::Dispatcher(_))
+    case.request.checks.assume_gpus.is_none() && !matches!(case.plan.assignment.role, Role::Dispatcher(_))
 }
 
 pub fn uses_torch(case: Case<'_>) -> bool {
@@ -15,7 +15,7 @@ pub fn uses_torch(case: Case<'_>) -> bool {
 }
 
 pub fn has_several_ranks(case: Case<'_>) -> bool {
-    case.plan.workers.value > 1 || case.plan.part.role != Role::SingleNode
+    case.plan.workers.value > 1 || case.plan.assignment.role != Role::SingleNode
 }
 
 /// A job is refused only if it is certain to have the problem.

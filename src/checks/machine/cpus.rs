@@ -1,7 +1,7 @@
 //! Compares the job's CPUs with the number of workers and with the requested binding.
 
 use super::common::runs_here;
-use crate::checks::Case;
+use crate::checks::case::Case;
 use crate::model::finding::{Finding, codes};
 use crate::plan::binding::{self, Unbound};
 use crate::text::{count, numbered};

@@ -1,7 +1,7 @@
 //! DeepSpeed's JSON file.
 
 use super::common::{error_if, runs_here, shell_quoted, uses_torch};
-use crate::checks::Case;
+use crate::checks::case::Case;
 use crate::model::finding::{Finding, codes};
 
 codes! {

@@ -1,7 +1,7 @@
 //! Compares `NCCL_SOCKET_IFNAME` and `GLOO_SOCKET_IFNAME` with this host's interfaces. Their syntax differs.
 
 use super::common::{error_if, has_several_ranks, on_gpus_only, runs_here, shell_quoted, uses_torch};
-use crate::checks::Case;
+use crate::checks::case::Case;
 use crate::facts::host::Interface;
 use crate::model::finding::{Finding, codes};
 use crate::model::source::Sourced;
@@ -100,8 +100,8 @@ fn nccl_selects(list: &str, name: &str) -> bool {
 
 /// If the rendezvous address is loopback, all the launchers are on this host.
 fn has_other_hosts(case: Case<'_>) -> bool {
-    let Role::MultiNode(rendezvous) = &case.plan.part.role else { return false };
-    case.plan.part.nodes > 1 && !is_loopback(&rendezvous.host.value)
+    let Role::MultiNode(rendezvous) = &case.plan.assignment.role else { return false };
+    case.plan.assignment.nodes > 1 && !is_loopback(&rendezvous.host.value)
 }
 
 pub fn gloo(case: Case<'_>) -> Vec<Finding> {

@@ -1,7 +1,7 @@
 //! Compares the job's Python with the environment that the user activated.
 
 use super::common::{runs_here, shell_quoted};
-use crate::checks::Case;
+use crate::checks::case::Case;
 use crate::model::finding::{Finding, codes};
 use crate::model::source::Source;
 

@@ -1,7 +1,7 @@
 //! Limits of the host or the container that make a job fail only after it has started.
 
 use super::common::{has_several_ranks, runs_here, uses_torch};
-use crate::checks::Case;
+use crate::checks::case::Case;
 use crate::facts::host::Limit;
 use crate::model::finding::{Finding, codes};
 use crate::text::count;
@@ -59,7 +59,7 @@ pub fn shared_memory(case: Case<'_>) -> Vec<Finding> {
 
 pub fn locked_memory(case: Case<'_>) -> Vec<Finding> {
     // On a single node, NCCL opens the adapters but transfers no data through them.
-    let is_multi_node = case.plan.part.nodes > 1 || case.facts.program.is_none();
+    let is_multi_node = case.plan.assignment.nodes > 1 || case.facts.program.is_none();
     let needed = if is_multi_node { 1024 * MIB } else { MIB };
     let uses_rdma =
         moves_data_on_gpus(case) && case.request.environment.get("NCCL_IB_DISABLE").as_deref() != Some("1");

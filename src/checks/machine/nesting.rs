@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use crate::checks::Case;
+use crate::checks::case::Case;
 use crate::model::finding::{Finding, codes};
 use crate::request::Target;
 

@@ -1,6 +1,6 @@
 //! The finding for a port that the job needs but that is already in use.
 
-use crate::facts::host::Holder;
+use crate::facts::host::PortOwner;
 use crate::model::finding::{Finding, codes};
 use crate::model::source::{Source, Sourced};
 use crate::text::printable;
@@ -13,13 +13,13 @@ codes! {
     PORT_IN_USE = "port-in-use", Host, Job;
 }
 
-pub fn port_taken(port: &Sourced<u16>, holder: Option<&Holder>) -> Finding {
+pub fn port_taken(port: &Sourced<u16>, holder: Option<&PortOwner>) -> Finding {
     let Sourced { value: number, source } = port;
     let by = match holder {
-        Some(Holder { user, process: Some((pid, name)) }) => {
+        Some(PortOwner { user, process: Some((pid, name)) }) => {
             format!(" by `{}` (pid {pid}, user {user})", printable(name))
         }
-        Some(Holder { user, process: None }) => format!(" by a process of user {user}"),
+        Some(PortOwner { user, process: None }) => format!(" by a process of user {user}"),
         None => String::new(),
     };
     let other = number.checked_add(1).unwrap_or(29500);
@@ -43,8 +43,8 @@ mod tests {
 
     #[test]
     fn the_holder_is_named_and_the_hint_uses_the_flag_as_typed() {
-        let holder = Holder { user: "ada".into(), process: Some((41, "pt\x1bmain".into())) };
-        let finding = port_taken(&Source::flag("--master_port").gave(29500), Some(&holder));
+        let holder = PortOwner { user: "ada".into(), process: Some((41, "pt\x1bmain".into())) };
+        let finding = port_taken(&Source::flag("--master_port").with_value(29500), Some(&holder));
         assert_eq!(
             finding.message,
             r"port 29500, from `--master_port`, is in use by `pt\u{1b}main` (pid 41, user ada)"

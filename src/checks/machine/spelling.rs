@@ -4,7 +4,7 @@
 //! is not reported because it is unknown, but only if it is very similar to a commonly used name.
 
 use super::common::on_gpus_only;
-use crate::checks::Case;
+use crate::checks::case::Case;
 use crate::model::finding::{Finding, Severity, codes};
 use crate::model::source::Source;
 use crate::text::printable;

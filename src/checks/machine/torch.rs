@@ -1,9 +1,9 @@
 //! Compares the installed torch with the driver, the GPUs and the loader's search path.
 
 use super::common::{error_if, runs_here, shell_quoted, uses_torch};
-use crate::checks::Case;
+use crate::checks::case::Case;
 use crate::facts::gpu::{Device, Versions};
-use crate::facts::program::{Build, Kernels, Python, Shadow, Torch};
+use crate::facts::program::{Build, InstalledTorch, Kernels, Python, ShadowedLibrary};
 use crate::model::finding::{Finding, Severity, codes};
 use crate::model::source::Source;
 use crate::text::{join, printable};
@@ -40,7 +40,7 @@ const FIRST_SUPPORT: &[(u32, Version)] = &[(10, (12, 8)), (9, (11, 8)), (8, (11,
 /// The oldest GPU that each major version of CUDA can compile for, newest first.
 const OLDEST_GPU: &[(u32, Version)] = &[(13, (7, 5)), (12, (5, 0)), (11, (3, 5))];
 
-fn installed(case: Case<'_>) -> Option<(&Python, &Torch)> {
+fn installed(case: Case<'_>) -> Option<(&Python, &InstalledTorch)> {
     let python = case.facts.python().filter(|_| runs_here(case))?;
     Some((python, python.torch.as_ref()?))
 }
@@ -59,7 +59,7 @@ pub fn build(case: Case<'_>) -> Vec<Finding> {
 }
 
 struct Installation<'a> {
-    torch: &'a Torch,
+    torch: &'a InstalledTorch,
     /// How to install a torch that works.
     fix: String,
     /// The severity, for this job, of a torch that cannot use the GPUs.
@@ -180,8 +180,8 @@ pub fn shadowed_libraries(case: Case<'_>) -> Vec<Finding> {
     shadows.chunk_by(|one, next| one.directory == next.directory).map(shadowing_directory).collect()
 }
 
-fn shadowing_directory(shadows: &[Shadow]) -> Finding {
-    let library = |shadow: &Shadow| match shadow.version.zip(shadow.wheel_version) {
+fn shadowing_directory(shadows: &[ShadowedLibrary]) -> Finding {
+    let library = |shadow: &ShadowedLibrary| match shadow.version.zip(shadow.wheel_version) {
         Some((other, own)) => format!("{} ({} in place of {})", shadow.library, dotted(other), dotted(own)),
         None => shadow.library.clone(),
     };
@@ -204,7 +204,7 @@ mod tests {
 
     fn finding_for(build: Build, kernels: &str, driver: Version, gpu: Version) -> Option<Finding> {
         let kernels = kernels.split(' ').map(Kernels::parse).collect();
-        let torch = Torch { build, kernels, ..Torch::default() };
+        let torch = InstalledTorch { build, kernels, ..InstalledTorch::default() };
         let gpus = [Device { compute_capability: gpu, ..Device::default() }];
         let driver = Versions { cuda: Some(driver), ..Versions::default() };
         let fix = reinstall(&Python::default(), &driver, &gpus);

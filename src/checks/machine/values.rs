@@ -1,7 +1,7 @@
 //! Variables whose value is rejected or ignored by the library that reads them.
 
 use super::common::{error_if, on_gpus_only, shell_quoted, uses_torch};
-use crate::checks::Case;
+use crate::checks::case::Case;
 use crate::facts::gpu::{ORDER_VARIABLE, ORDERS};
 use crate::model::finding::{Finding, Severity, codes};
 use crate::model::source::Source;

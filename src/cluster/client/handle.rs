@@ -20,7 +20,7 @@ use crate::model::finding::{self, Finding};
 use crate::model::node::NodeInfo;
 use crate::placer::RendezvousPlan;
 use crate::request::Request;
-use crate::sys::port::Held;
+use crate::sys::port::ReservedPort;
 
 const FIRST_RETRY: Duration = Duration::from_millis(10);
 const SLOWEST_RETRY: Duration = Duration::from_secs(1);
@@ -39,7 +39,7 @@ pub struct ClientSender {
 }
 
 impl ClientSender {
-    pub fn say(&self, message: ToCoordinator) {
+    pub fn send(&self, message: ToCoordinator) {
         self.enqueue(ClientInput::Send(message));
     }
 
@@ -59,7 +59,7 @@ pub struct ClusterClient {
     thread: Option<JoinHandle<()>>,
     server: Arc<Mutex<Option<CoordinatorServer>>>,
     /// Reserved for torch's store, in case rank 0 runs on this node.
-    store_port: Option<Held>,
+    store_port: Option<ReservedPort>,
 }
 
 impl ClusterClient {
@@ -69,7 +69,7 @@ impl ClusterClient {
         request: &Request,
         on_event: impl FnMut(ClusterEvent) + Send + 'static,
     ) -> Result<Self, Finding> {
-        let (token, policy) = (Token::of(&request.environment), request.preflight.policy.clone());
+        let (token, policy) = (Token::of(&request.environment), request.checks.policy.clone());
         let config =
             CoordinatorConfig { plan: plan.clone(), policy, own_id: token::nonce(), reconnect_port: None };
         let connector = Connector { config, token, server: Arc::default(), taken_since: None };
@@ -90,7 +90,7 @@ impl ClusterClient {
         // With `MIN:MAX`, node rank 0 may be missing, so any launcher may get rank 0.
         let is_never_first =
             plan.min_launchers == plan.max_launchers && plan.rank.as_ref().is_some_and(|rank| rank.value > 0);
-        let store_port = (!plan.store_takes_port && !is_never_first).then(Held::any).transpose()?;
+        let store_port = (!plan.store_takes_port && !is_never_first).then(ReservedPort::any).transpose()?;
 
         let sockets = Sockets::new()?;
         let (inputs, inbox) = mpsc::channel();
@@ -121,7 +121,7 @@ impl ClusterClient {
 
     /// Joins the rendezvous for the next attempt. The reply is [`ClusterEvent::Start`],
     /// [`ClusterEvent::Refused`] or [`ClusterEvent::PortTaken`].
-    pub fn muster(&self, mut node: NodeInfo) {
+    pub fn join(&self, mut node: NodeInfo) {
         let (good, bad): (Vec<_>, _) = self.plan.advertised_addr.iter().partition(|text| is_address(text));
         node.findings.extend(bad.into_iter().map(|text| findings::not_an_address(text)));
         if finding::refusal(&node.findings).is_some() {
@@ -132,10 +132,10 @@ impl ClusterClient {
         let node = NodeInfo {
             rank: self.plan.rank.clone(),
             advertised_addr: good.first().map(ToString::to_string),
-            store_port: self.store_port.as_ref().map(Held::number),
+            store_port: self.store_port.as_ref().map(ReservedPort::number),
             ..node
         };
-        self.sender.say(ToCoordinator::Join { node: Box::new(node), timeout: self.plan.join_timeout });
+        self.sender.send(ToCoordinator::Join { node: Box::new(node), timeout: self.plan.join_timeout });
     }
 
     pub fn sender(&self) -> &ClientSender {

@@ -298,7 +298,7 @@ impl CoordinatedAttempt {
             participant.assignment.ranks.clone().map(move |rank| (rank, participant))
         });
         let stack = |(rank, participant): (u32, &Participant)| {
-            let unsent = if participant.has_ended { RankState::Exited } else { RankState::Unheard };
+            let unsent = if participant.has_ended { RankState::Exited } else { RankState::NodeUnreachable };
             RankStack { rank, state: sent.remove(&rank).unwrap_or(unsent) }
         };
         ranks.map(stack).collect()

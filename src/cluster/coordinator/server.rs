@@ -15,7 +15,7 @@ use super::config::CoordinatorConfig;
 use super::connections::{Coordinator, SPARE_CONNECTIONS, SocketCommand};
 use crate::cluster::protocol::token::{self, Token};
 use crate::cluster::transport::sockets::{ConnectionId, SocketEvent, Sockets, TICK, Waker};
-use crate::sys::port::Held;
+use crate::sys::port::ReservedPort;
 
 /// How long to wait for the other launchers to receive the final message, after this launcher has finished.
 const FINAL_DELIVERY_TIMEOUT: Duration = Duration::from_secs(2);
@@ -43,7 +43,7 @@ impl CoordinatorServer {
         let mut sockets = Sockets::new()?;
         let mut listeners = vec![sockets.listen(endpoint)?];
         if config.plan.store_takes_port {
-            let listener = Held::any()?.listen()?;
+            let listener = ReservedPort::any()?.listen()?;
             config.reconnect_port = Some(listener.local_addr()?.port());
             listeners.push(sockets.listen(listener)?);
         }
@@ -81,7 +81,7 @@ fn open(port: u16) -> io::Result<(TcpListener, Option<UnixDatagram>)> {
     let name = SocketAddr::from_abstract_name(format!("gpulaunch-port-{port}"))?;
     match UnixDatagram::bind_addr(&name) {
         Err(taken) if taken.kind() == ErrorKind::AddrInUse => Err(taken),
-        reservation => Ok((Held::sharing(port)?.listen()?, reservation.ok())),
+        reservation => Ok((ReservedPort::sharing(port)?.listen()?, reservation.ok())),
     }
 }
 
@@ -103,7 +103,7 @@ struct ServerLoop {
     listeners: Vec<ConnectionId>,
     port: u16,
     reservation: Option<UnixDatagram>,
-    held: Option<Held>,
+    held: Option<ReservedPort>,
 }
 
 impl ServerLoop {
@@ -144,7 +144,7 @@ impl ServerLoop {
             SocketCommand::Close(connection) => self.sockets.close(connection),
             SocketCommand::ReleasePort => {
                 self.sockets.close(self.listeners[0]);
-                self.held = Held::sharing(self.port).ok();
+                self.held = ReservedPort::sharing(self.port).ok();
             }
             SocketCommand::StopListening => {
                 self.listeners.iter().for_each(|listener| self.sockets.close(*listener));

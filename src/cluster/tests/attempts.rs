@@ -226,7 +226,7 @@ fn stacks_are_collected_once_when_all_nodes_are_quiet() {
         ToCoordinator::Stacks([0, 1, 2].map(|rank| RankStack { rank, state: RankState::Stopped }).into()),
     );
     job.wait(100);
-    let states = [RankState::Stopped, RankState::Unheard, RankState::Exited]
+    let states = [RankState::Stopped, RankState::NodeUnreachable, RankState::Exited]
         .into_iter()
         .flat_map(|one| [one.clone(), one]);
     let stacks = (0..).zip(states).map(|(rank, state)| RankStack { rank, state }).collect();

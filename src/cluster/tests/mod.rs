@@ -30,8 +30,8 @@ use crate::plan::Placement;
 
 fn plan(min_launchers: u32, max_launchers: u32) -> RendezvousPlan {
     RendezvousPlan {
-        host: Source::flag("--rdzv-endpoint").gave("head".to_owned()),
-        port: Source::Default.gave(29400),
+        host: Source::flag("--rdzv-endpoint").with_value("head".to_owned()),
+        port: Source::Default.with_value(29400),
         spare_ports: Vec::new(),
         store_takes_port: false,
         job_key: "job".to_owned(),
@@ -65,7 +65,7 @@ fn node(host: &str, workers: u32) -> NodeInfo {
 }
 
 fn ranked(rank: u32, node: NodeInfo) -> NodeInfo {
-    NodeInfo { rank: Some(Source::flag("--node-rank").gave(rank)), ..node }
+    NodeInfo { rank: Some(Source::flag("--node-rank").with_value(rank)), ..node }
 }
 
 struct SimulatedLauncher {
@@ -263,7 +263,7 @@ impl SimulatedJob {
                     let first = failed.min_by_key(|end| end.ended);
                     let exit_code = first.map_or(0, |end| end.status.exit_code());
                     let failure = first.map(|end| Failure { rank: Some(end.rank), ..Failure::default() });
-                    let restart = restart::is_due(0, &results, failure.as_ref());
+                    let restart = restart::should_restart(0, &results, failure.as_ref());
                     launcher
                         .client
                         .submit(ToCoordinator::Decided(Decision { exit_code, failure, restart }.into()), now);

@@ -145,8 +145,10 @@ fn missing_nodes_are_named_while_waiting_and_at_the_deadline() {
 
 #[test]
 fn a_loopback_endpoint_is_reported_only_if_a_node_is_missing() {
-    let on_loopback =
-        |nodes| RendezvousPlan { host: Source::Default.gave("127.0.0.1".to_owned()), ..plan(nodes, nodes) };
+    let on_loopback = |nodes| RendezvousPlan {
+        host: Source::Default.with_value("127.0.0.1".to_owned()),
+        ..plan(nodes, nodes)
+    };
     let mut job = SimulatedJob::of(on_loopback(2), [node("a", 1)]);
     job.wait(4);
     assert!(job.findings(0)[1].starts_with("loopback-endpoint"));

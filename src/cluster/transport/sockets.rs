@@ -106,11 +106,11 @@ impl Sockets {
 
     /// True once each [`TICK`].
     pub fn take_tick(&mut self) -> bool {
-        let is_due = self.elapsed >= self.last_tick + TICK;
-        if is_due {
+        let should_restart = self.elapsed >= self.last_tick + TICK;
+        if should_restart {
             self.last_tick = self.elapsed;
         }
-        is_due
+        should_restart
     }
 
     fn watch(&mut self, socket: impl AsFd) -> io::Result<ConnectionId> {

@@ -2,7 +2,7 @@
 
 use super::jobs::{failed, rank};
 use super::{cause, report};
-use crate::facts::aftermath::FactsAfterFailure;
+use crate::facts::after_failure::FactsAfterFailure;
 use crate::facts::gpu::{Device, Driver, Gpus, Xid};
 use crate::facts::host::Space;
 use crate::model::failure::Failure;
@@ -72,5 +72,5 @@ fn only_a_hardware_xid_of_the_jobs_gpus_blames_the_node() {
 
 #[test]
 fn a_driver_that_no_longer_answers_blames_the_node() {
-    assert_eq!(after_a_crashed_kernel(Driver::Silent, &[]).fault, Some(Fault::Node));
+    assert_eq!(after_a_crashed_kernel(Driver::TimedOut, &[]).fault, Some(Fault::Node));
 }

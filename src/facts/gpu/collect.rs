@@ -7,9 +7,9 @@ use super::health::NvmlState;
 use super::inventory::{Driver, Gpus, INVALID_DEVICE, NO_DEVICE, ORDER_VARIABLE, ORDERS};
 use super::process::{Probe, ProbeFailure, VariableChanges, deadline_in};
 use super::protocol::{ProbeMessage, ProbeTask};
+use super::settings::ProbeSettings;
 use super::system_files::SystemFiles;
 use crate::model::mask;
-use crate::request::Request;
 
 /// How long to wait for NVML after CUDA has answered. A healthy NVML finishes before CUDA.
 const NVML_EXTRA_WAIT: Duration = Duration::from_secs(5);
@@ -29,41 +29,41 @@ impl IdleProbe {
     }
 }
 
-pub fn collect(request: &Request) -> (Gpus, IdleProbe) {
+pub fn collect(settings: &ProbeSettings) -> (Gpus, IdleProbe) {
     let mut gpus = Gpus::default();
-    if request.shape.cpu.is_some() {
+    if settings.is_cpu_job {
         return (gpus, IdleProbe::default());
     }
-    if let Some(count) = request.preflight.assume_gpus {
-        return (assume(count, mask_of(request)), IdleProbe::default());
+    if let Some(count) = settings.assume_gpus {
+        return (assume(count, settings.mask.as_deref()), IdleProbe::default());
     }
 
-    let timeout = request.preflight.probe_timeout;
+    let timeout = settings.timeout;
     let nvml = Probe::start(ProbeTask::Health, &VariableChanges::new());
-    let (visible, probe) = ask_cuda(&worker_variables(request), timeout, &mut gpus);
-    if may_hide_gpus(request, &visible) {
+    let (visible, probe) = ask_cuda(&worker_variables(settings), timeout, &mut gpus);
+    if may_hide_gpus(settings, &visible) {
         let mut changes = vec![(mask::VARIABLE, None)];
-        changes.extend(has_bad_order(request).then_some((ORDER_VARIABLE, None)));
+        changes.extend(has_bad_order(settings).then_some((ORDER_VARIABLE, None)));
         gpus.unmasked = Some(ask_cuda(&changes, timeout, &mut gpus).0);
     }
-    let wait = if visible == Driver::Silent { Duration::ZERO } else { NVML_EXTRA_WAIT.min(timeout) };
+    let wait = if visible == Driver::TimedOut { Duration::ZERO } else { NVML_EXTRA_WAIT.min(timeout) };
     gpus.nvml.state = match nvml.and_then(|nvml| receive_nvml(nvml, deadline_in(wait), &mut gpus)) {
         Ok(state) => state,
         Err(ProbeFailure::Crashed(how)) => NvmlState::Crashed { how },
-        Err(ProbeFailure::TimedOut) => NvmlState::Silent,
+        Err(ProbeFailure::TimedOut) => NvmlState::TimedOut,
     };
     gpus.nvml.gpus.sort_by_key(|health| health.index);
     gpus.visible = visible;
 
     let works = !gpus.of_node().devices().is_empty();
-    gpus.signs = SystemFiles::read(&request.environment, works);
-    gpus.hardware_suggested = works || !gpus.nvml.gpus.is_empty() || gpus.signs.suggest_hardware();
-    gpus.versions.driver = gpus.versions.driver.take().or_else(|| gpus.signs.kernel_module.clone());
+    gpus.system_files = SystemFiles::read(&settings.environment, works);
+    gpus.hardware_suggested = works || !gpus.nvml.gpus.is_empty() || gpus.system_files.suggest_hardware();
+    gpus.versions.driver = gpus.versions.driver.take().or_else(|| gpus.system_files.kernel_module.clone());
     (gpus, IdleProbe(probe))
 }
 
 fn assume(count: u32, mask: Option<&str>) -> Gpus {
-    let shown = mask.map_or(count, |mask| mask::shows_among(mask, count));
+    let shown = mask.map_or(count, |mask| mask::count_visible(mask, count));
     Gpus {
         visible: Driver::Assumed { count: shown },
         unmasked: mask.map(|_| Driver::Assumed { count }),
@@ -72,27 +72,23 @@ fn assume(count: u32, mask: Option<&str>) -> Gpus {
     }
 }
 
-fn mask_of(request: &Request) -> Option<&str> {
-    request.shape.mask.as_ref().map(|mask| mask.value.as_str())
-}
-
 /// The variables that make a probe see the same GPUs as the workers.
-pub(super) fn worker_variables(request: &Request) -> VariableChanges {
-    vec![(mask::VARIABLE, mask_of(request).map(Into::into))]
+pub(super) fn worker_variables(settings: &ProbeSettings) -> VariableChanges {
+    vec![(mask::VARIABLE, settings.mask.as_deref().map(Into::into))]
 }
 
-fn has_bad_order(request: &Request) -> bool {
-    let order = request.environment.get(ORDER_VARIABLE);
+fn has_bad_order(settings: &ProbeSettings) -> bool {
+    let order = settings.environment.get(ORDER_VARIABLE);
     order.is_some_and(|order| !ORDERS.contains(&order.as_str()))
 }
 
 /// Whether the job's own settings may have hidden GPUs from `visible`.
-fn may_hide_gpus(request: &Request, visible: &Driver) -> bool {
-    match (visible, mask_of(request)) {
+fn may_hide_gpus(settings: &ProbeSettings, visible: &Driver) -> bool {
+    match (visible, settings.mask.as_deref()) {
         (Driver::Failed { code: NO_DEVICE | INVALID_DEVICE }, mask) => {
-            mask.is_some() || has_bad_order(request)
+            mask.is_some() || has_bad_order(settings)
         }
-        (Driver::Ready { devices }, Some(mask)) => devices.len() < mask::meant(mask).len(),
+        (Driver::Ready { devices }, Some(mask)) => devices.len() < mask::intended(mask).len(),
         _ => false,
     }
 }

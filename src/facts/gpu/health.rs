@@ -27,7 +27,8 @@ pub enum NvmlState {
     Crashed {
         how: String,
     },
-    Silent,
+    #[serde(rename = "silent")]
+    TimedOut,
     Ready,
 }
 
@@ -41,7 +42,7 @@ impl NvmlState {
                 "NVML does not start"
             }
             Self::Crashed { .. } => "NVML crashed",
-            Self::Silent => "NVML did not answer",
+            Self::TimedOut => "NVML did not answer",
             Self::Ready => "NVML gives no readings",
         }
     }
@@ -159,10 +160,9 @@ pub struct Usage {
     /// Compute processes. From inside a container, those outside it may be left out.
     pub processes: Option<Vec<GpuProcess>>,
     /// The GPU has a display or graphics clients, which also use memory.
-    pub draws: bool,
+    #[serde(rename = "draws")]
+    pub has_graphics: bool,
 }
-
-pub use GpuProcess as Occupant; // OLD NAME
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct GpuProcess {

@@ -23,7 +23,7 @@ pub struct Gpus {
     pub unmasked: Option<Driver>,
     /// An NVIDIA device or kernel module is present, whether or not the driver works.
     pub hardware_suggested: bool,
-    pub signs: SystemFiles,
+    pub system_files: SystemFiles,
     pub versions: Versions,
     /// The file that `libcuda.so.1` resolves to.
     pub library: Option<String>,
@@ -83,7 +83,7 @@ pub enum Driver {
         how: String,
     },
     /// No answer before the deadline.
-    Silent,
+    TimedOut,
     Ready {
         devices: Vec<Device>,
     },

@@ -11,17 +11,17 @@ mod nvml;
 mod probe;
 mod process;
 mod protocol;
+mod settings;
 mod smoke_runner;
 pub mod smoke_test;
 mod system_files;
 mod xid;
 
-pub use self::IdleProbe as Linger; // OLD NAME
-pub use self::collect::collect as look; // OLD NAME
 pub use self::collect::{IdleProbe, collect};
 pub use self::inventory::{Device, Driver, Gpus, NO_DEVICE, ORDER_VARIABLE, ORDERS, Versions};
 pub use self::probe::probe_main;
 pub use self::protocol::PROBE_ARGUMENT;
+pub use self::settings::ProbeSettings;
 #[cfg(test)]
-pub use self::system_files::SystemFiles as Signs; // OLD NAME
+pub use self::system_files::SystemFiles;
 pub use self::xid::{Xid, xids_since};

@@ -226,9 +226,9 @@ fn usage(device: &Device<'_>) -> Result<Usage, NvmlError> {
         let entry = |pid, bytes| GpuProcess { pid, name: process_name(pid), bytes };
         processes.into_iter().map(|process| entry(process.pid, bytes(process.used_gpu_memory))).collect()
     });
-    let draws = device.is_display_active().unwrap_or(false)
+    let has_graphics = device.is_display_active().unwrap_or(false)
         || device.running_graphics_processes_count().is_ok_and(|clients| clients > 0);
-    Ok(Usage { used_bytes: used_bytes(device)?, processes: listed, draws })
+    Ok(Usage { used_bytes: used_bytes(device)?, processes: listed, has_graphics })
 }
 
 /// On drivers that have the newer query, the older query counts the driver's reserved memory as used.

@@ -49,7 +49,7 @@ impl From<ProbeFailure> for Driver {
     fn from(ended: ProbeFailure) -> Self {
         match ended {
             ProbeFailure::Crashed(how) => Self::Crashed { how },
-            ProbeFailure::TimedOut => Self::Silent,
+            ProbeFailure::TimedOut => Self::TimedOut,
         }
     }
 }

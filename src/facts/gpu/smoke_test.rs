@@ -7,7 +7,7 @@ pub use super::process::ProbeFailure;
 use super::process::{Probe, deadline_in};
 pub use super::protocol::{GpuTest, TestFailure, TestStep};
 use super::protocol::{ProbeMessage, ProbeTask, TestEvent};
-use crate::request::Request;
+use super::settings::ProbeSettings;
 
 #[derive(Clone, Debug, Default)]
 pub struct TestResults {
@@ -21,20 +21,20 @@ pub struct TestResults {
 
 /// Runs the tests, and calls `on_start` when each begins. The probe's timeout applies to each step
 /// separately.
-pub fn run(request: &Request, on_start: impl FnMut(GpuTest, &[Device])) -> TestResults {
+pub fn run(settings: &ProbeSettings, on_start: impl FnMut(GpuTest, &[Device])) -> TestResults {
     let mut results = TestResults::default();
-    results.probe_failure = receive_results(request, &mut results, on_start).err();
+    results.probe_failure = receive_results(settings, &mut results, on_start).err();
     results
 }
 
 fn receive_results(
-    request: &Request,
+    settings: &ProbeSettings,
     results: &mut TestResults,
     mut on_start: impl FnMut(GpuTest, &[Device]),
 ) -> Result<(), ProbeFailure> {
-    let deadline = || deadline_in(request.preflight.probe_timeout);
+    let deadline = || deadline_in(settings.timeout);
     let (mut probe, mut message) =
-        Probe::start_on_driver(ProbeTask::SmokeTest, &worker_variables(request), deadline())?;
+        Probe::start_on_driver(ProbeTask::SmokeTest, &worker_variables(settings), deadline())?;
     loop {
         match message {
             ProbeMessage::Loaded { .. } => {}

@@ -87,10 +87,10 @@ mod tests {
 
     #[test]
     fn a_container_without_gpus_still_sees_the_module() {
-        let signs = files_of(&[("sys/module/nvidia/version", "580.65.06\n"), (".dockerenv", "")]);
+        let system_files = files_of(&[("sys/module/nvidia/version", "580.65.06\n"), (".dockerenv", "")]);
         let module = Some("580.65.06".to_owned());
         assert_eq!(
-            signs,
+            system_files,
             SystemFiles { kernel_module: module, in_container: true, ..SystemFiles::default() }
         );
     }

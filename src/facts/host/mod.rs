@@ -12,10 +12,9 @@ use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 use nix::sys::statvfs::statvfs;
 use nix::unistd::{Pid, SysconfVar, gethostname, sysconf};
 
-pub use self::collect as look; // OLD NAME
 pub use self::network::Interface;
-pub use self::ports::PortOwner as Holder; // OLD NAME
-pub use self::ports::{has_closing_connections, port_holder};
+pub use self::ports::PortOwner;
+pub use self::ports::{has_closing_connections, port_owner};
 use self::topology::Topology;
 use crate::request::Request;
 use crate::sys::file_limit;

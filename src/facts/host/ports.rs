@@ -14,7 +14,7 @@ pub struct PortOwner {
 }
 
 /// Reads the descriptors of every process, so call it only for a port that is known to be in use.
-pub fn port_holder(port: u16) -> Option<PortOwner> {
+pub fn port_owner(port: u16) -> Option<PortOwner> {
     const LISTEN: &str = "0A";
     let (uid, inode) = socket(port, LISTEN)?;
     let user =
@@ -61,18 +61,18 @@ mod tests {
     use std::net::TcpListener;
 
     use super::*;
-    use crate::sys::port::Held;
+    use crate::sys::port::ReservedPort;
 
     #[test]
     fn a_listener_is_traced_to_its_process() {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let holder = port_holder(listener.local_addr().unwrap().port()).unwrap();
+        let holder = port_owner(listener.local_addr().unwrap().port()).unwrap();
         assert_eq!(holder.process.unwrap().0, std::process::id());
     }
 
     #[test]
     fn a_port_that_nobody_listens_on_has_no_owner() {
-        let held = Held::any().unwrap();
-        assert_eq!(port_holder(held.number()), None);
+        let held = ReservedPort::any().unwrap();
+        assert_eq!(port_owner(held.number()), None);
     }
 }

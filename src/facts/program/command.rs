@@ -28,7 +28,7 @@ pub struct Program {
     /// The source mentions torch or a library built on it. Also true for a module, whose source is not read.
     pub uses_torch: bool,
     /// Why it cannot start.
-    pub obstacle: Option<CommandError>,
+    pub error: Option<CommandError>,
 }
 
 pub fn resolve(target: &Target, request: &Request, context: &LookupContext) -> Program {
@@ -118,8 +118,8 @@ impl Resolver<'_> {
         match python {
             Ok(python) => Program { leading_words, ..self.python_program(&python, &python, &invocation) },
             Err(missing) => {
-                let obstacle = self.error_of_target(&invocation.runs).or(Some(missing));
-                Program { leading_words, obstacle, ..Program::default() }
+                let error = self.error_of_target(&invocation.runs).or(Some(missing));
+                Program { leading_words, error, ..Program::default() }
             }
         }
     }
@@ -127,7 +127,7 @@ impl Resolver<'_> {
     fn run_directly(&self, name: &Path) -> Program {
         let leading_words = vec![name.into()];
         let Some(executable) = self.context.find(name) else {
-            return Program { leading_words, obstacle: Some(self.why_not_found(name)), ..Program::default() };
+            return Program { leading_words, error: Some(self.why_not_found(name)), ..Program::default() };
         };
         let format = FileFormat::of(&executable);
         let program = if file::is_named_python(&executable) {
@@ -139,8 +139,8 @@ impl Resolver<'_> {
                 &PythonInvocation::plain(PythonTarget::Script(executable.clone())),
             )
         } else {
-            let obstacle = self.missing_interpreter(name, &format);
-            Program { executable: Some(executable), obstacle, ..Program::default() }
+            let error = self.missing_interpreter(name, &format);
+            Program { executable: Some(executable), error, ..Program::default() }
         };
         Program { leading_words, ..program }
     }
@@ -152,7 +152,7 @@ impl Resolver<'_> {
             leading_words: Vec::new(),
             python,
             uses_torch: self.uses_torch(&invocation.runs),
-            obstacle: self.error_of_target(&invocation.runs),
+            error: self.error_of_target(&invocation.runs),
         }
     }
 

@@ -15,9 +15,6 @@ pub struct UnusableFile {
     pub syntax_error: Option<String>,
 }
 
-pub use UnusableFile as Unusable; // OLD NAME
-pub use find_unusable as look; // OLD NAME
-
 pub fn find_unusable(request: &Request) -> Option<UnusableFile> {
     let path = request.deepspeed_file.clone().or_else(|| argument(request.target.as_ref()?))?;
     // Workers also accept `none`, and the settings themselves as JSON or in base64.
@@ -36,7 +33,7 @@ fn argument(target: &Target) -> Option<Sourced<PathBuf>> {
         target.arguments.iter().flat_map(|word| word.to_str().unwrap_or("").splitn(2, '=')).collect();
     words.iter().zip(words.iter().skip(1)).rev().find_map(|(&flag, &value)| {
         let names_it = matches!(flag, "--deepspeed" | "--deepspeed_config") && value.ends_with(".json");
-        names_it.then(|| Source::flag(flag).gave(value.into()))
+        names_it.then(|| Source::flag(flag).with_value(value.into()))
     })
 }
 

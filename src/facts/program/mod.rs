@@ -11,14 +11,13 @@ mod python;
 mod search_path;
 mod torch;
 
-pub use self::collect as look; // OLD NAME
 pub use self::command::Program;
-pub use self::command_error::CommandError as Obstacle; // OLD NAME
+pub use self::command_error::CommandError;
 use self::interpreter::LookupContext;
 use self::invocation::PythonInvocation;
-pub use self::libraries::ShadowedLibrary as Shadow; // OLD NAME
+pub use self::libraries::ShadowedLibrary;
 pub use self::python::Python;
-pub use self::torch::InstalledTorch as Torch; // OLD NAME
+pub use self::torch::InstalledTorch;
 pub use self::torch::{Build, Kernels};
 use crate::request::Request;
 

@@ -67,7 +67,7 @@ impl ClusterGroup {
                 let stops = signals::ends(signal);
                 let signal =
                     if was_interrupted && signal == Signal::SIGINT { Signal::SIGKILL } else { signal };
-                self.client.sender().say(ToCoordinator::Signal { number: signal as i32, stops });
+                self.client.sender().send(ToCoordinator::Signal { number: signal as i32, stops });
             }
         }
     }
@@ -104,12 +104,12 @@ impl Group for ClusterGroup {
 
     fn join(&mut self, node: NodeInfo) -> (RendezvousSummary, Result<Placement, u8>) {
         let mut findings = node.findings.clone();
-        self.client.muster(node);
+        self.client.join(node);
         match self.wait_for_reply() {
             ClusterEvent::Start(place, summary) => (summary, Ok(place)),
             ClusterEvent::Refused(refusal) => (refusal.summary, Err(refusal.exit_code)),
             _ => {
-                findings.push(port_taken(&self.port, host::port_holder(self.port.value).as_ref()));
+                findings.push(port_taken(&self.port, host::port_owner(self.port.value).as_ref()));
                 let exit_code = finding::refusal(&findings).unwrap_or(exit::JOB_FAULT);
                 (RendezvousSummary { findings, prints: true, ..RendezvousSummary::default() }, Err(exit_code))
             }
@@ -118,11 +118,11 @@ impl Group for ClusterGroup {
 
     fn conclude(&mut self, own: AttemptResults, decide: &dyn Fn(&AttemptResults) -> Decision) -> Conclusion {
         let own_ranks = own.outcome.ranks.clone();
-        self.client.sender().say(ToCoordinator::Ended(own));
+        self.client.sender().send(ToCoordinator::Ended(own));
         loop {
             match self.wait_for_reply() {
                 ClusterEvent::Decide(results) => {
-                    self.client.sender().say(ToCoordinator::Decided(decide(&results).into()))
+                    self.client.sender().send(ToCoordinator::Decided(decide(&results).into()))
                 }
                 ClusterEvent::Conclusion(mut conclusion) => {
                     if conclusion.outcome.ranks.is_empty() {
@@ -147,7 +147,7 @@ impl Group for ClusterGroup {
 impl WholeJob for ClientSender {
     fn notice(&self, notice: &Notice) {
         let signal = |signal: Signal, stops| ToCoordinator::Signal { number: signal as i32, stops };
-        self.say(match *notice {
+        self.send(match *notice {
             Notice::Failing { .. } => ToCoordinator::Failing { hung: false },
             Notice::Signalled(received) => signal(received, true),
             Notice::Forwarded(received) => signal(received, false),
@@ -157,18 +157,18 @@ impl WholeJob for ClientSender {
     }
 
     fn set_silent(&self, is_silent: bool) {
-        self.say(ToCoordinator::Quiet(is_silent));
+        self.send(ToCoordinator::Quiet(is_silent));
     }
 
     fn request_stacks(&self, reason: StackReason) {
-        self.say(ToCoordinator::WantStacks(reason));
+        self.send(ToCoordinator::WantStacks(reason));
     }
 
     fn send_stacks(&self, _: StackReason, stacks: Vec<RankStack>) {
-        self.say(ToCoordinator::Stacks(stacks));
+        self.send(ToCoordinator::Stacks(stacks));
     }
 
     fn end_as_hung(&self) {
-        self.say(ToCoordinator::Failing { hung: true });
+        self.send(ToCoordinator::Failing { hung: true });
     }
 }

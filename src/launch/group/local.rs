@@ -16,13 +16,13 @@ use crate::plan::{Placement, Plan};
 use crate::report::Reporter;
 use crate::request::RendezvousOptions;
 use crate::supervise::{Handle, Notice};
-use crate::sys::port::Held;
+use crate::sys::port::ReservedPort;
 
 pub struct LocalGroup {
     duties: Duties,
     placement: Placement,
     /// Reserved for torch's store until the job ends.
-    _store_port: Option<Held>,
+    _store_port: Option<ReservedPort>,
     reporter: Reporter,
     /// Absent until workers are needed: a refusal, a dry run and a plain check start none.
     runner: Option<Runner>,
@@ -33,7 +33,7 @@ impl LocalGroup {
     pub fn single_node(preflight: &Preflight<'_>, reporter: &Reporter) -> (Self, Option<Finding>) {
         let Preflight { request, plan, .. } = preflight;
         let duties = Duties { has_own_log: true, handles_bad_nodes: true, ..Duties::default() };
-        let needs_port = plan.is_ranked && request.preflight.assume_gpus.is_none();
+        let needs_port = plan.is_ranked && request.checks.assume_gpus.is_none();
         Self::new(duties, plan, (&request.rendezvous, needs_port), reporter)
     }
 
@@ -51,7 +51,7 @@ impl LocalGroup {
             estimated_placement: Some(estimate(plan, rendezvous)),
         };
         // The smoke test runs among this launcher's workers, on a free port.
-        Self::new(duties, plan, (&RendezvousOptions::default(), request.preflight.smoke), reporter)
+        Self::new(duties, plan, (&RendezvousOptions::default(), request.checks.smoke), reporter)
     }
 
     fn new(
@@ -75,8 +75,8 @@ fn estimate(plan: &Plan, rendezvous: &RendezvousPlan) -> Placement {
     let launchers = rendezvous.max_launchers;
     let rank = rendezvous.rank.as_ref().map_or(0, |rank| rank.value);
     Placement {
-        node_rank: rank / (launchers / plan.part.nodes).max(1),
-        nodes: plan.part.nodes,
+        node_rank: rank / (launchers / plan.assignment.nodes).max(1),
+        nodes: plan.assignment.nodes,
         first_rank: rank.saturating_mul(plan.workers.value),
         world_size: launchers.saturating_mul(plan.workers.value),
         master_addr: rendezvous.host.value.clone(),
@@ -146,6 +146,6 @@ impl WholeJob for ThisLauncher {
     }
 
     fn end_as_hung(&self) {
-        self.handle.end_hung();
+        self.handle.end_as_hung();
     }
 }

@@ -20,14 +20,14 @@ pub fn open(
     reporter: &Reporter,
 ) -> Result<(Box<dyn Group>, Option<Finding>), Finding> {
     let request = preflight.request;
-    let Role::MultiNode(rendezvous) = &preflight.plan.part.role else {
+    let Role::MultiNode(rendezvous) = &preflight.plan.assignment.role else {
         let (group, finding) = LocalGroup::single_node(preflight, reporter);
         return Ok((Box::new(group), finding));
     };
     let waits_for_others = match request.mode {
         Mode::Launch => true,
         // Otherwise nobody has started the others, and a multi-node job can be checked on one node.
-        Mode::Check => rendezvous.placer.starts_all_launchers && request.preflight.assume_gpus.is_none(),
+        Mode::Check => rendezvous.placer.starts_all_launchers && request.checks.assume_gpus.is_none(),
         Mode::DryRun => false,
     };
     if waits_for_others {

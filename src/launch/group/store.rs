@@ -8,7 +8,7 @@ use crate::model::finding::{Finding, codes};
 use crate::model::source::{Source, Sourced};
 use crate::plan::Placement;
 use crate::request::{Backend, RendezvousOptions};
-use crate::sys::port::Held;
+use crate::sys::port::ReservedPort;
 
 codes! {
     /// `main_process_port` is in use, most likely by another job. In a single-node job no other launcher
@@ -29,17 +29,17 @@ fn fixed_port(rendezvous: &RendezvousOptions) -> Option<&Sourced<u16>> {
     rendezvous.port.as_ref().filter(|port| is_static && port.value != 0)
 }
 
-pub fn reserve(rendezvous: &RendezvousOptions) -> (Option<Held>, Option<Finding>) {
+pub fn reserve(rendezvous: &RendezvousOptions) -> (Option<ReservedPort>, Option<Finding>) {
     let fixed = fixed_port(rendezvous);
     let (held, finding) = match fixed.map(|port| (port, hold(port.value))) {
-        None => (Held::any(), None),
+        None => (ReservedPort::any(), None),
         Some((port, Err(error))) if error.kind() == io::ErrorKind::AddrInUse => {
             if rendezvous.port_is_a_preference {
                 let message =
                     format!("port {}, from {}, is in use, so a free port is used", port.value, port.source);
-                (Held::any(), Some(PORT_REPLACED.note(message, "").about(&port.source)))
+                (ReservedPort::any(), Some(PORT_REPLACED.note(message, "").about(&port.source)))
             } else {
-                (Err(error), Some(port_taken(port, host::port_holder(port.value).as_ref())))
+                (Err(error), Some(port_taken(port, host::port_owner(port.value).as_ref())))
             }
         }
         Some((_, held)) => (held, None),
@@ -55,12 +55,13 @@ pub fn reserve(rendezvous: &RendezvousOptions) -> (Option<Held>, Option<Finding>
 
 /// Binds the port, even if a job that has just ended still has closing connections on it. Fails if another
 /// launcher has reserved the port for a rank 0 that does not listen yet.
-fn hold(port: u16) -> io::Result<Held> {
-    Held::exactly(port)
-        .or_else(|taken| if host::has_closing_connections(port) { Held::sharing(port) } else { Err(taken) })
+fn hold(port: u16) -> io::Result<ReservedPort> {
+    ReservedPort::exactly(port).or_else(|taken| {
+        if host::has_closing_connections(port) { ReservedPort::sharing(port) } else { Err(taken) }
+    })
 }
 
-pub fn placement(rendezvous: &RendezvousOptions, workers: u32, held: Option<&Held>) -> Placement {
+pub fn placement(rendezvous: &RendezvousOptions, workers: u32, held: Option<&ReservedPort>) -> Placement {
     let fixed = fixed_port(rendezvous);
     // For one machine, accelerate passes only the port. The address in a config often belongs to another
     // machine.
@@ -79,7 +80,7 @@ pub fn placement(rendezvous: &RendezvousOptions, workers: u32, held: Option<&Hel
         first_rank: 0,
         world_size: workers,
         master_addr: address.map_or(LOOPBACK, |host| &host.value).to_owned(),
-        master_port: held.map(Held::number).or(fixed.map(|port| port.value)).unwrap_or(0),
+        master_port: held.map(ReservedPort::number).or(fixed.map(|port| port.value)).unwrap_or(0),
         run_id,
     }
 }

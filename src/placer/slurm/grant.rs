@@ -42,7 +42,7 @@ impl Grant {
                 mask_is_valid: true,
             });
         };
-        let named = u32::try_from(mask::meant(current_mask).len()).unwrap_or(u32::MAX);
+        let named = u32::try_from(mask::intended(current_mask).len()).unwrap_or(u32::MAX);
         if named == 0 || mask::hides_on_purpose(current_mask) {
             return None;
         }
@@ -87,7 +87,7 @@ fn number_from_zero(granted: u32, mask: &Sourced<String>, gpus: &Gpus) -> Option
     let corrected = join(0..granted, ",");
     let message = format!("SLURM's GPUs {} are numbered {corrected} in this container", mask.value);
     let finding = RENUMBERED.note(message, "").about(&Source::variable(mask::VARIABLE));
-    Some(MaskCorrection { mask: Source::Slurm.gave(corrected), visible, finding })
+    Some(MaskCorrection { mask: Source::Slurm.with_value(corrected), visible, finding })
 }
 
 fn limit_to_grant(grant: &Grant, gpus: &Gpus) -> Option<MaskCorrection> {
@@ -108,7 +108,11 @@ fn limit_to_grant(grant: &Grant, gpus: &Gpus) -> Option<MaskCorrection> {
         ),
     };
     let finding = finding.about(&Source::Slurm);
-    Some(MaskCorrection { mask: Source::Slurm.gave(chosen), visible: Driver::Ready { devices }, finding })
+    Some(MaskCorrection {
+        mask: Source::Slurm.with_value(chosen),
+        visible: Driver::Ready { devices },
+        finding,
+    })
 }
 
 #[cfg(test)]
@@ -127,7 +131,7 @@ mod tests {
     fn probed(words: &str, present: u32) -> (String, Option<(u32, u32)>) {
         let job = SampleLaunch::new(BATCH, &format!("SLURM_JOB_NODELIST=node1 {words}"));
         let (assignment, given) = (job.assign(), job.request.shape.mask.unwrap());
-        let visible = showing(mask::shows_among(&given.value, present));
+        let visible = showing(mask::count_visible(&given.value, present));
         let gpus = Gpus { visible, unmasked: Some(showing(present)), ..Gpus::default() };
         match assignment.grant.as_ref().and_then(|grant| correct_mask(grant, Some(&given), &gpus)) {
             Some(MaskCorrection { mask, visible, .. }) => {

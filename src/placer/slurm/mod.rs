@@ -17,7 +17,7 @@ use super::assignment::{Assignment, Dispatch, Grant, Role};
 use super::flags;
 use super::interface::{MaskCorrection, Placer, Requeue, Scheduler};
 use crate::facts::gpu::Gpus;
-use crate::facts::slurm::Slurm;
+use crate::facts::slurm::SlurmAllocation;
 use crate::model::environment::Environment;
 use crate::model::finding::{Finding, codes};
 use crate::model::source::Sourced;
@@ -50,9 +50,9 @@ impl Placer for SlurmJob {
 }
 
 impl Scheduler for SlurmJob {
-    fn allocation(&self) -> Slurm {
+    fn allocation(&self) -> SlurmAllocation {
         let Self { job_id, node, gpus_on_node, gpu_ids, cpus_on_node, .. } = self.clone();
-        Slurm { job_id, node, gpus_on_node, gpu_ids, cpus_on_node }
+        SlurmAllocation { job_id, node, gpus_on_node, gpu_ids, cpus_on_node }
     }
 
     fn correct_mask(

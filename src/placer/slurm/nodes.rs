@@ -103,7 +103,7 @@ pub fn srun_one_task_per_node(nodes: usize) -> String {
 
 /// The assignment that the options describe, if `--allow` lets the job use nodes outside the allocation.
 pub fn outside_allocation(request: &Request) -> Option<Assignment> {
-    request.preflight.policy.allow.contains(TOO_FEW.name).then(|| flags::assign(request))
+    request.checks.policy.allow.contains(TOO_FEW.name).then(|| flags::assign(request))
 }
 
 impl Assignment {

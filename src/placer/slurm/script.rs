@@ -7,7 +7,7 @@ use crate::model::mask;
 use crate::model::source::Source;
 use crate::placer::assignment::{Assignment, Dispatch, Role};
 use crate::placer::flags;
-use crate::request::{Persona, Request};
+use crate::request::{ProgramName, Request};
 use crate::text::{count, join};
 
 codes! {
@@ -60,11 +60,11 @@ fn assign_on_nodes(request: &Request, slurm: &SlurmJob, host_name: &str, nodes: 
     if nodes == 1 && is_here {
         return Assignment::single_node(request);
     }
-    let reason = match request.persona {
+    let reason = match request.program_name {
         _ if request.rendezvous.no_srun => "`--no-srun` was given",
-        Persona::Torchrun => "torchrun does not call `srun`",
-        Persona::Accelerate => "accelerate does not call `srun`",
-        Persona::Gpulaunch => {
+        ProgramName::Torchrun => "torchrun does not call `srun`",
+        ProgramName::Accelerate => "accelerate does not call `srun`",
+        ProgramName::Gpulaunch => {
             let overlap = slurm.place == Place::Terminal;
             let dispatch = Dispatch { hosts: hosts.to_vec(), overlap };
             let assignment = Assignment::new(Role::Dispatcher(dispatch), nodes, request);
@@ -101,11 +101,12 @@ fn local_pipe(request: &Request) -> Option<Finding> {
 
 fn mask_reset(request: &Request, slurm: &SlurmJob) -> Option<Finding> {
     let mask = request.environment.sourced(mask::VARIABLE).filter(|_| request.shape.cpu.is_none())?;
-    let granted = slurm.gpus_on_node.filter(|granted| mask::meant(&mask.value).len() < *granted as usize)?;
+    let granted =
+        slurm.gpus_on_node.filter(|granted| mask::intended(&mask.value).len() < *granted as usize)?;
     let message = format!(
         "{} names {} of this node's {granted} GPUs, but `srun` resets it to all of them",
         mask::VARIABLE,
-        mask::meant(&mask.value).len()
+        mask::intended(&mask.value).len()
     );
     Some(MASK_RESET.warning(message, "use `--nproc-per-node` to leave GPUs free").about(&mask.source))
 }

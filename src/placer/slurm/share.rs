@@ -146,14 +146,14 @@ fn own_workers(
     grant: Option<&Grant>,
 ) -> (Option<Sourced<Workers>>, Option<Finding>) {
     let source = &asked.source;
-    let own = |each| Some(source.clone().gave(Workers::PerNode(each)));
+    let own = |each| Some(source.clone().with_value(Workers::PerNode(each)));
     let too_many = |each: u32, message: String| {
         let finding = if request.shape.fit {
             FITTED.note(format!("{message}: starting one worker per GPU"), "")
         } else {
             OVERSUBSCRIBED.error(message, "add `--fit` to start one worker per GPU")
         };
-        let is_allowed = request.preflight.policy.allow.contains(&finding.code) && !request.shape.fit;
+        let is_allowed = request.checks.policy.allow.contains(&finding.code) && !request.shape.fit;
         (own(each).filter(|_| is_allowed), Some(finding.about(source)))
     };
     let on_node = grant.map(|grant| grant.on_node);

@@ -94,7 +94,7 @@ fn one_job(
         hosts.flat_map(|(host, &tasks)| iter::repeat_n(host.clone(), tasks as usize)).collect();
     let total = assignment.workers.clone().and_then(|workers| match workers.value {
         Workers::Total(total) if (total as usize) < hosts.len() && !request.shape.fit => {
-            Some(workers.source.gave(total))
+            Some(workers.source.with_value(total))
         }
         _ => None,
     });
@@ -129,10 +129,10 @@ fn one_job(
         host,
         store_takes_port: options.store_takes_port && given_port.is_some(),
         spare_ports: if given_port.is_some() { Vec::new() } else { spare_ports.to_vec() },
-        port: given_port.unwrap_or(Source::Slurm.gave(port)),
+        port: given_port.unwrap_or(Source::Slurm.with_value(port)),
         job_key: format!("slurm-{}.{}-{}", slurm.job_id, step.id, slurm.restarts),
         run_id: request.rendezvous.run_id.clone().unwrap_or_else(|| slurm.job_id.clone()),
-        rank: Some(Source::Slurm.gave(rank)),
+        rank: Some(Source::Slurm.with_value(rank)),
         expected_hosts: if step.in_blocks || !is_whole_step { hosts } else { Vec::new() },
         placer: PlacerProperties::SRUN,
         is_coordinator: Some(rank == 0),
@@ -159,7 +159,7 @@ fn named_node(request: &Request, step: &SlurmStep) -> Option<usize> {
 fn rendezvous_host(request: &Request, step: &SlurmStep) -> (Sourced<String>, Option<Finding>) {
     let is_one_node = step.hosts.len() == 1;
     let first = if is_one_node { "127.0.0.1" } else { step.first_address.as_ref().unwrap_or(&step.hosts[0]) };
-    let ours = Source::Slurm.gave(first.to_owned());
+    let ours = Source::Slurm.with_value(first.to_owned());
     let Some(given) = &request.rendezvous.host else { return (ours, None) };
     let problem = match named_node(request, step) {
         None if !is_one_node && flags::is_loopback(&given.value) => "which is a loopback address",

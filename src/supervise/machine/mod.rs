@@ -134,7 +134,7 @@ impl Machine {
     }
 
     /// How the attempt ended, once it is over.
-    pub fn verdict(&self) -> Option<Ending> {
+    pub fn result(&self) -> Option<Ending> {
         (self.phase == MachinePhase::Over).then(|| self.ending.unwrap_or(Ending::Finished))
     }
 

@@ -16,7 +16,7 @@ fn play<const N: usize>(policy: Policy, script: [ScriptStep; N]) -> Machine {
     let mut machine = Machine::new(policy, (0..RANKS).collect());
     assert_eq!(machine.step(MachineEvent::Started, start), []);
     for (seconds, event, actions) in script {
-        assert_eq!(machine.verdict(), None, "over before {event:?} at {seconds}");
+        assert_eq!(machine.result(), None, "over before {event:?} at {seconds}");
         assert_eq!(
             machine.step(event, start + Duration::from_secs_f64(seconds)),
             actions,
@@ -64,7 +64,7 @@ fn a_job_that_succeeds_needs_no_action_and_no_timer() {
     assert_eq!(play(Policy::default(), script.clone()).deadline(), None);
     let [first, second] = script;
     let machine = play(Policy::default(), [first, second, (3.0, exits(2, 0), vec![])]);
-    assert_eq!(machine.verdict(), Some(Ending::Finished));
+    assert_eq!(machine.result(), Some(Ending::Finished));
 }
 
 #[test]
@@ -77,7 +77,7 @@ fn a_failure_stops_the_others_and_then_their_leftover_processes() {
         (0.8, Tick, vec![Kill]),
         (0.9, Empty, vec![]),
     ];
-    assert_eq!(play(Policy::default(), script).verdict(), Some(Ending::RankFailed));
+    assert_eq!(play(Policy::default(), script).result(), Some(Ending::RankFailed));
 }
 
 #[test]
@@ -89,7 +89,7 @@ fn ranks_that_do_not_stop_are_killed_and_finally_left_behind() {
         (31.0, exits(0, 1), vec![]),
         (90.0, Tick, vec![Notify(Notice::Warning(findings::left_behind()))]),
     ];
-    assert_eq!(play(scheduled(), script).verdict(), Some(Ending::RankFailed));
+    assert_eq!(play(scheduled(), script).result(), Some(Ending::RankFailed));
 }
 
 #[test]
@@ -128,7 +128,7 @@ fn a_rank_that_our_own_signal_reached_first_has_not_failed() {
             (99.0, Empty, vec![]),
         ];
         let machine = play(scheduled(), script);
-        assert_eq!((machine.verdict(), machine.stop_signal()), (Some(ending), Some(SIGTERM)));
+        assert_eq!((machine.result(), machine.stop_signal()), (Some(ending), Some(SIGTERM)));
     }
 }
 
@@ -142,7 +142,7 @@ fn a_second_ctrl_c_kills_but_a_duplicate_of_the_first_does_not() {
         (0.4, from(Terminal, SIGINT), vec![]),
         (9.0, from(Terminal, SIGINT), vec![Notify(Notice::Warning(findings::left_behind()))]),
     ];
-    assert_eq!(play(Policy::default(), script).verdict(), Some(Ending::Signalled(2)));
+    assert_eq!(play(Policy::default(), script).result(), Some(Ending::Signalled(2)));
 }
 
 #[test]
@@ -202,7 +202,7 @@ fn only_the_first_reason_to_end_counts() {
         (1.0, exits(2, 1), vec![StopLeftovers]),
         (1.0, Empty, vec![]),
     ];
-    assert_eq!(play(Policy::default(), script).verdict(), Some(Ending::Hung));
+    assert_eq!(play(Policy::default(), script).result(), Some(Ending::Hung));
 }
 
 #[test]
@@ -264,7 +264,7 @@ proptest! {
         let (mut exited, mut failed, mut terminated) = (Vec::new(), false, false);
         for (milliseconds, event) in script {
             match event {
-                _ if machine.verdict().is_some() => break,
+                _ if machine.result().is_some() => break,
                 MachineEvent::Exited { rank, .. } if exited.contains(&rank) => continue,
                 MachineEvent::Exited { rank, status } => {
                     exited.push(rank);
@@ -287,7 +287,7 @@ proptest! {
         let (stops, kills) = (count(|action| matches!(action, Stop(_))), count(|action| *action == Kill));
         let failings = count(|action| matches!(action, Notify(Notice::Failing { .. })));
         prop_assert!(stops <= 1 && kills <= 1 && failings <= 1);
-        match machine.verdict() {
+        match machine.result() {
             Some(Ending::Finished) => prop_assert!(!failed && exited.len() == RANKS as usize && stops + kills == 0),
             Some(_) => prop_assert!(kills == 1 || actions.contains(&StopLeftovers)),
             None => prop_assert!((stops == 0 && !failed) || (under_scheduler && terminated)),

@@ -42,7 +42,7 @@ pub fn dispatch(
 ) -> Result<u8, Finding> {
     let mut run = || {
         let chosen = request.supervision.signals_to_handle.iter().flatten().copied();
-        let awaited = signals::for_the_job(chosen) | Signal::SIGCHLD;
+        let awaited = signals::job_signals(chosen) | Signal::SIGCHLD;
         let command = command(dispatch, slurm, request, warn)?;
         awaited.thread_block()?;
         relay(spawn(command)?, &awaited, slurm, request, warn)

@@ -4,9 +4,9 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
+use super::gpu::ProbeSettings;
 use super::gpu::{self, Gpus, Xid};
 use super::host::{self, Space};
-use crate::request::Request;
 
 /// The counters from before the workers started.
 #[derive(Clone, Debug)]
@@ -35,16 +35,16 @@ impl Baseline {
         Self { taken: SystemTime::now(), memory: MemoryCgroup::of_this_process() }
     }
 
-    /// Probes the GPUs again only if it is given the request, because probing is slow.
-    pub fn look(&self, request: Option<&Request>) -> FactsAfterFailure {
+    /// Probes the GPUs again only if it is given their settings, because probing is slow.
+    pub fn collect(&self, settings: Option<&ProbeSettings>) -> FactsAfterFailure {
         let memory = self.memory.as_ref();
         FactsAfterFailure {
             oom_kills: memory.and_then(MemoryCgroup::new_kills),
             memory_limit: memory.and_then(MemoryCgroup::limit),
             shared_memory: host::space("/dev/shm"),
-            gpus: request.map(|request| gpu::collect(request).0),
-            mask: request.and_then(|request| Some(request.shape.mask.as_ref()?.value.clone())),
-            xids: request.and_then(|_| gpu::xids_since(self.taken)),
+            gpus: settings.map(|settings| gpu::collect(settings).0),
+            mask: settings.and_then(|settings| settings.mask.clone()),
+            xids: settings.and_then(|_| gpu::xids_since(self.taken)),
         }
     }
 }

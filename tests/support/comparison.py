@@ -41,15 +41,15 @@ ADDED = ("CUDA_LAUNCH_BLOCKING", "CUDA_VISIBLE_DEVICES", "PYTHONUNBUFFERED", "TO
 # Both launchers set these, to different values.
 OWN_VALUES = ("TORCHELASTIC_ERROR_FILE", "TORCHELASTIC_USE_AGENT_STORE")
 # The values of these differ too, if the command names no port.
-PICKED = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID")
+CHOSEN_AT_START = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID")
 
 
-class Peers:
+class ReferenceLaunchers:
     def __init__(self, folder):
         for name, text in STAND_IN_PACKAGES.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_text(text)
-        command = [sys.executable, "-I", Path(__file__).with_name("peer_server.py"), folder]
+        command = [sys.executable, "-I", Path(__file__).with_name("reference_server.py"), folder]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         self.server = subprocess.Popen(command, text=True, start_new_session=True, **pipes)
         self.flags = json.loads(self.server.stdout.readline())
@@ -64,11 +64,11 @@ class Peers:
         self.server.communicate()
 
 
-class Twins:
+class Comparison:
     """Runs one job on this machine with either launcher. Each command starts one node."""
 
-    def __init__(self, box, peers):
-        self.box, self.peers = box, peers
+    def __init__(self, box, reference_launchers):
+        self.box, self.reference_launchers = box, reference_launchers
         self.gpus, self.hardware, self.env = 4, {}, {}
         box.write("worker.sh", SHELL_WORKER, executable=True)
         box.write("worker.py", PYTHON_WORKER)
@@ -83,10 +83,10 @@ class Twins:
     def theirs(self, launcher, *commands):
         """What each worker got, or None if torchrun or accelerate failed."""
         self._clear_records()
-        log = self.box.path / "peer.log"
+        log = self.box.path / "theirs.log"
         shared = {"launcher": launcher, "cwd": str(self.box.path), "log": str(log), "gpus": self.gpus}
         nodes = [{"args": list(map(str, args)), "env": self._env(node)} for node, args in enumerate(commands)]
-        succeeded = self.peers.run([{**shared, **node} for node in nodes])
+        succeeded = self.reference_launchers.run([{**shared, **node} for node in nodes])
         print(log.read_text())
         return self._records() if succeeded else None
 
@@ -97,7 +97,7 @@ class Twins:
         assert [node.returncode for node in nodes] == [0] * len(nodes), self.stderr
         return self._records()
 
-    def agree(self, launcher, *commands, apart_from=(), **options):
+    def assert_same(self, launcher, *commands, apart_from=(), **options):
         theirs = self.theirs(launcher, *commands)
         assert theirs, f"{launcher} started no worker, or failed"
         ours = self.ours(*commands, **options)
