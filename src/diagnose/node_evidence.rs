@@ -2,7 +2,7 @@
 
 use super::signatures::{ErrorRole, GPU_FAULT, HOST_OOM, KILLED, LOADER_WORKER_DIED, SHARED_MEMORY};
 use crate::checks;
-use crate::facts::after_failure::FactsAfterFailure;
+use crate::facts::after_failure::{FactsAfterFailure, GpusAfterFailure};
 use crate::facts::gpu::{Device, Driver, Gpus, Xid};
 use crate::facts::host::Space;
 use crate::model::failure::Failure;
@@ -19,9 +19,6 @@ impl Failure {
         self.add_memory_evidence(facts);
         if let Some(space) = facts.shared_memory.filter(|_| self.is(&SHARED_MEMORY)) {
             self.notes.push(about_shared_memory(space));
-        }
-        if let Some(gpus) = facts.gpus.as_ref().filter(|_| self.gpu.is_some()) {
-            self.add_gpu_evidence(gpus, facts);
         }
     }
 
@@ -50,7 +47,12 @@ impl Failure {
         }
     }
 
-    fn add_gpu_evidence(&mut self, gpus: &Gpus, facts: &FactsAfterFailure) {
+    /// `facts` must come from the node of the rank that failed first.
+    pub fn add_gpu_evidence(&mut self, facts: &GpusAfterFailure) {
+        if self.gpu.is_none() {
+            return;
+        }
+        let gpus = &facts.gpus;
         let own_gpu = self.device(gpus, facts.mask.as_deref());
         if let Some(hardware_fault) = hardware_fault(gpus, own_gpu, facts.xids.as_deref().unwrap_or_default())
         {

@@ -22,8 +22,11 @@ pub struct FactsAfterFailure {
     pub oom_kills: Option<u64>,
     pub memory_limit: Option<u64>,
     pub shared_memory: Option<Space>,
-    /// The result of probing the GPUs again, if that was requested.
-    pub gpus: Option<Gpus>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct GpusAfterFailure {
+    pub gpus: Gpus,
     /// The value of `CUDA_VISIBLE_DEVICES` for that probe.
     pub mask: Option<String>,
     /// The Xids since the baseline, if the kernel's log can be read.
@@ -35,16 +38,21 @@ impl Baseline {
         Self { taken: SystemTime::now(), memory: MemoryCgroup::of_this_process() }
     }
 
-    /// Probes the GPUs again only if it is given their settings, because probing is slow.
-    pub fn collect(&self, settings: Option<&ProbeSettings>) -> FactsAfterFailure {
+    pub fn collect(&self) -> FactsAfterFailure {
         let memory = self.memory.as_ref();
         FactsAfterFailure {
             oom_kills: memory.and_then(MemoryCgroup::new_kills),
             memory_limit: memory.and_then(MemoryCgroup::limit),
             shared_memory: host::space("/dev/shm"),
-            gpus: settings.map(|settings| gpu::collect(settings).0),
-            mask: settings.and_then(|settings| settings.mask.clone()),
-            xids: settings.and_then(|_| gpu::xids_since(self.taken)),
+        }
+    }
+
+    /// This is slow, and takes the probe's whole timeout if the driver hangs.
+    pub fn probe_gpus(&self, settings: &ProbeSettings) -> GpusAfterFailure {
+        GpusAfterFailure {
+            gpus: gpu::collect(settings).0,
+            mask: settings.mask.clone(),
+            xids: gpu::xids_since(self.taken),
         }
     }
 }

@@ -105,8 +105,7 @@ impl LifeCycle<'_> {
         if let (Some(smoke), Some(run), []) = (smoke, run, &errors[..]) {
             let mut failure = decision.failure.filter(|_| outcome.ending == Ending::RankFailed);
             if let Some(failure) = failure.as_mut().filter(|_| prints_failure) {
-                self.group.add_node_evidence(&self.preflight, failure);
-                self.reporter.print(&report::failure::text(failure));
+                self.group.report_failure(&self.preflight, failure);
             }
             let node = self
                 .state
@@ -175,13 +174,12 @@ impl LifeCycle<'_> {
     fn record_attempt(&mut self, Conclusion { outcome, errors, decision, prints_failure }: Conclusion) {
         self.state.prints = prints_failure || self.state.duties.has_own_log;
         self.add_findings(&errors, self.state.prints);
-        self.state.attempts.push(Attempt::new(outcome, decision.failure));
+        self.state.attempts.push(Attempt::new(outcome, decision.failure, &errors));
         // Examining the node can take a minute, and a signal can end us meanwhile.
         self.draft_report();
         match self.state.attempts.last_mut().and_then(|attempt| attempt.failure.as_mut()) {
             Some(failure) if prints_failure => {
-                self.group.add_node_evidence(&self.preflight, failure);
-                self.reporter.print(&report::failure::text(failure));
+                self.group.report_failure(&self.preflight, failure);
                 self.draft_report();
             }
             Some(failure) if self.state.prints => {

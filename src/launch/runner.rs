@@ -74,13 +74,20 @@ impl Runner {
         })
     }
 
-    /// Adds what the latest attempt left on this node, such as an OOM kill or a GPU fault, unless the
-    /// failure happened on another node.
-    pub fn add_node_evidence(&self, preflight: &Preflight<'_>, failure: &mut Failure) {
+    /// Prints the failure, and adds what the latest attempt left on this node, such as an OOM kill or a GPU
+    /// fault. The GPU comes last, because a driver that hangs can delay it by a minute.
+    pub fn report_failure(&self, preflight: &Preflight<'_>, failure: &mut Failure) {
         let is_here = failure.host.as_ref().is_none_or(|host| host == preflight.facts.node_name());
-        if let Some(baseline) = self.baseline.as_ref().filter(|_| is_here) {
-            let probe = failure.concerns_gpu().then(|| preflight.probe_settings());
-            failure.add_evidence(&baseline.collect(probe.as_ref()));
+        let baseline = self.baseline.as_ref().filter(|_| is_here);
+        if let Some(baseline) = baseline {
+            failure.add_evidence(&baseline.collect());
         }
+        let Some(baseline) = baseline.filter(|_| failure.concerns_gpu()) else {
+            return self.reporter.print(&report::failure::text(failure));
+        };
+        self.reporter.print(&report::failure::before_gpu_health(failure));
+        let before = failure.clone();
+        failure.add_gpu_evidence(&baseline.probe_gpus(&preflight.probe_settings()));
+        self.reporter.print(&report::failure::gpu_health(&before, failure));
     }
 }

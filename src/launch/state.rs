@@ -6,9 +6,9 @@ use super::group::Duties;
 use super::preflight::Preflight;
 use crate::model::exit;
 use crate::model::failure::Failure;
-use crate::model::finding::{self, Fault, Finding, Severity};
+use crate::model::finding::{self, Fault, Finding, Severity, Topic};
 use crate::model::node::{NodeInfo, RendezvousSummary};
-use crate::model::outcome::{Ending, Outcome};
+use crate::model::outcome::Outcome;
 use crate::plan::{Placement, Worker};
 use crate::report::json::Run;
 use crate::report::{self, Record};
@@ -37,19 +37,19 @@ pub struct JobState {
 pub struct Attempt {
     pub outcome: Outcome,
     pub failure: Option<Failure>,
+    /// A launcher could not start its workers.
+    could_not_start: bool,
 }
 
 impl Attempt {
     /// Drops the ranks' output, which has been diagnosed. A job can restart many times.
-    pub fn new(mut outcome: Outcome, failure: Option<Failure>) -> Self {
+    pub fn new(mut outcome: Outcome, failure: Option<Failure>, errors: &[Finding]) -> Self {
         for rank in &mut outcome.ranks {
             (rank.tail, rank.error_file) = (Vec::new(), None);
         }
-        Self { outcome, failure }
-    }
-
-    fn could_not_start(&self) -> bool {
-        self.outcome.ending == Ending::Elsewhere && self.outcome.ranks.is_empty()
+        // The other errors that end an attempt are about lost launchers.
+        let could_not_start = errors.iter().any(|error| error.topic != Topic::Cluster);
+        Self { outcome, failure, could_not_start }
     }
 }
 
@@ -90,10 +90,15 @@ impl JobState {
         to_print
     }
 
-    /// The latest attempt that started workers.
+    /// The attempt that the report is about: the latest one. But a restart that could not start does not
+    /// replace the failure that led to it.
     pub fn run(&self) -> Option<Run<'_>> {
-        let (restarts, attempt) =
-            (0..).zip(&self.attempts).filter(|(_, attempt)| !attempt.could_not_start()).last()?;
+        let (restarts, attempt) = (0..)
+            .zip(&self.attempts)
+            .filter(|(number, attempt)| {
+                !attempt.could_not_start || (*number == 0 && !attempt.outcome.ranks.is_empty())
+            })
+            .last()?;
         Some(Run { restarts, outcome: &attempt.outcome, failure: attempt.failure.as_ref() })
     }
 
@@ -135,13 +140,14 @@ impl JobState {
 mod tests {
     use super::*;
     use crate::model::finding::Code;
+    use crate::model::outcome::Ending;
 
     fn found(message: &str, node: &str) -> Finding {
         Finding { node: Some(node.to_owned()), fault: Fault::Node, ..Code::all()[0].error(message, "") }
     }
 
     fn attempt(ending: Ending, failure: Option<Failure>) -> Attempt {
-        Attempt::new(Outcome { ending, ranks: Vec::new() }, failure)
+        Attempt::new(Outcome { ending, ranks: Vec::new() }, failure, &[])
     }
 
     fn multi_node() -> JobState {
@@ -162,9 +168,10 @@ mod tests {
         let failure = Failure { rank: Some(3), ..Failure::default() };
         let mut state = JobState::default();
         assert!(state.run().is_none());
-        state
-            .attempts
-            .extend([attempt(Ending::RankFailed, Some(failure.clone())), attempt(Ending::Elsewhere, None)]);
+        state.attempts.extend([
+            attempt(Ending::RankFailed, Some(failure.clone())),
+            Attempt { could_not_start: true, ..attempt(Ending::Elsewhere, None) },
+        ]);
         assert_eq!(state.run().map(|run| (run.restarts, run.failure)), Some((0, Some(&failure))));
         state.attempts[1] = attempt(Ending::Finished, None);
         assert_eq!(state.run().map(|run| (run.restarts, run.failure)), Some((1, None)));

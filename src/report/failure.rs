@@ -1,7 +1,5 @@
 //! Renders the report that is printed at the end of a failed job.
 
-use std::fmt::Write;
-
 use anstyle::{AnsiColor, Style};
 
 use crate::model::failure::{Failure, Others, UserFrame};
@@ -21,41 +19,64 @@ const RED: Style = AnsiColor::Red.on_default().bold();
 const YELLOW: Style = AnsiColor::Yellow.on_default().bold();
 const CYAN: Style = AnsiColor::Cyan.on_default().bold();
 
+/// A label, its style and its lines.
+type Section = (&'static str, Style, Vec<String>);
+
 /// The report, in colour, with a newline at its end.
 pub fn text(failure: &Failure) -> String {
+    with_sections(failure, vec![fault(failure)])
+}
+
+/// The part of the report that can be printed while the GPU is still being examined.
+pub fn before_gpu_health(failure: &Failure) -> String {
+    with_sections(failure, Vec::new())
+}
+
+/// The lines that complete [`before_gpu_health`], or a new report if the GPU itself has failed.
+pub fn gpu_health(before: &Failure, after: &Failure) -> String {
+    if after.cause == before.cause {
+        return rows(&[fault(after)]).collect();
+    }
+    format!("gpulaunch: the GPU is faulty, so this report replaces the one above\n{}", text(after))
+}
+
+fn with_sections(failure: &Failure, last: Vec<Section>) -> String {
     let cause = failure.cause.as_ref();
-    let is_node_fault = failure.fault == Some(Fault::Node);
     let mut sections = vec![
         ("error", RED, failure.error.iter().flat_map(|error| error.lines()).map(quote).collect()),
         ("at", BOLD, failure.frame.iter().flat_map(frame).collect()),
         ("seen", BOLD, failure.evidence.as_deref().map(quote).into_iter().collect()),
         ("cause", YELLOW, prose(cause.map(|cause| format!("{} [{}]", cause.message, cause.code)))),
         ("note", BOLD, prose(&failure.notes)),
-        (
-            "fault",
-            YELLOW,
-            prose(failure.fault_reason.as_deref().or(is_node_fault.then_some("the node, not the job"))),
-        ),
         ("hint", CYAN, prose(cause.map(|cause| &cause.hint))),
         ("rerun", CYAN, failure.rerun.iter().map(|command| printable(command)).collect()),
-        ("others", BOLD, others(&failure.others).as_deref().map(quote).into_iter().collect::<Vec<_>>()),
+        ("others", BOLD, others(&failure.others).as_deref().map(quote).into_iter().collect()),
     ];
-    let used: usize = sections.iter().map(|(_, _, lines)| lines.len()).sum();
-    let room = (MOST_LINES - 1).saturating_sub(used);
+    let most_rows = (MOST_LINES - 1).saturating_sub(rows(&last).count());
+    let room = most_rows.saturating_sub(rows(&sections).count());
     let last_lines = &failure.last_lines[failure.last_lines.len().saturating_sub(room)..];
     sections.insert(0, ("output", BOLD, last_lines.iter().map(|line| quote(line)).collect()));
 
-    let mut report = format!("{RED}gpulaunch:{RED:#} {BOLD}{}{BOLD:#}\n", quote(&headline(failure)));
-    let rows = sections.iter().flat_map(|(label, style, lines)| {
+    let heading = format!("{RED}gpulaunch:{RED:#} {BOLD}{}{BOLD:#}\n", quote(&headline(failure)));
+    [heading].into_iter().chain(rows(&sections).take(most_rows)).chain(rows(&last)).collect()
+}
+
+fn rows(sections: &[Section]) -> impl Iterator<Item = String> {
+    sections.iter().flat_map(|(label, style, lines)| {
         lines.iter().enumerate().map(move |(index, line)| match index {
-            0 => format!("{style}{label:>LABEL$}:{style:#} {line}"),
-            _ => format!("{:LABEL$}  {line}", ""),
+            0 => format!("{style}{label:>LABEL$}:{style:#} {line}\n"),
+            _ => format!("{:LABEL$}  {line}\n", ""),
         })
-    });
-    for row in rows.take(MOST_LINES - 1) {
-        let _ = writeln!(report, "{row}");
-    }
-    report
+    })
+}
+
+fn fault(failure: &Failure) -> Section {
+    let is_node_fault = failure.fault == Some(Fault::Node);
+    (
+        "fault",
+        YELLOW,
+        prose(failure.fault_reason.as_deref().or(is_node_fault.then_some("the node, not the job"))),
+    )
 }
 
 fn headline(failure: &Failure) -> String {

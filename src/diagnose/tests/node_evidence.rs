@@ -2,7 +2,7 @@
 
 use super::jobs::{failed, rank};
 use super::{cause, report};
-use crate::facts::after_failure::FactsAfterFailure;
+use crate::facts::after_failure::{FactsAfterFailure, GpusAfterFailure};
 use crate::facts::gpu::{Device, Driver, Gpus, Xid};
 use crate::facts::host::Space;
 use crate::model::failure::Failure;
@@ -48,12 +48,13 @@ fn a_bus_error_shows_the_size_of_shared_memory() {
 }
 
 fn after_a_crashed_kernel(visible: Driver, xids: &[(u32, &str)]) -> Failure {
-    let failure =
+    let mut failure =
         failed(vec![rank(0, Code(1), 9).raising(9, "RuntimeError: CUDA error: unspecified launch failure")]);
     assert!(failure.concerns_gpu());
     let xids = xids.iter().map(|&(number, address)| Xid { number, pci_address: address.into() }).collect();
-    let gpus = Some(Gpus { visible, ..Gpus::default() });
-    with_evidence(failure, &FactsAfterFailure { gpus, xids: Some(xids), ..FactsAfterFailure::default() })
+    let gpus = Gpus { visible, ..Gpus::default() };
+    failure.add_gpu_evidence(&GpusAfterFailure { gpus, mask: None, xids: Some(xids) });
+    failure
 }
 
 #[test]

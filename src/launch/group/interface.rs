@@ -29,10 +29,9 @@ pub trait Group {
         self.started_runner().is_some_and(|runner| runner.supervisor.stop_signal().is_some())
     }
 
-    fn add_node_evidence(&self, preflight: &Preflight<'_>, failure: &mut Failure) {
-        if let Some(runner) = self.started_runner() {
-            runner.add_node_evidence(preflight, failure);
-        }
+    /// A failure implies that workers ran, and so that there is a runner.
+    fn report_failure(&self, preflight: &Preflight<'_>, failure: &mut Failure) {
+        self.started_runner().into_iter().for_each(|runner| runner.report_failure(preflight, failure));
     }
 }
 
