@@ -44,6 +44,16 @@ codes! {
     /// own traffic may use another network, and the launchers keep trying to reconnect. Until they succeed,
     /// failures and signals are not passed between them, and the job cannot restart.
     pub NODE_SILENT = "node-silent", Cluster, Node;
+
+    /// A launcher ended without the results of some ranks, because their launcher or the coordinator was
+    /// unreachable, had died or had already exited. The exit code and `--report` describe only the other
+    /// ranks, so an exit code of 0 does not prove that the whole job succeeded. Read the output of the nodes
+    /// that are missing. For `gpulaunch check` this is an error.
+    pub RESULTS_MISSING = "results-missing", Cluster, Node;
+
+    /// A thread that connects the launchers has crashed, so the job is stopped on all nodes. This is a bug
+    /// in gpulaunch. Start the job again, and report the bug with the launcher's output.
+    pub INTERNAL_ERROR = "internal-error", Cluster, Node;
 }
 
 pub fn endpoint(plan: &RendezvousPlan) -> String {
@@ -139,6 +149,18 @@ pub fn lost(names: &[String]) -> Finding {
     LAUNCHER_LOST.error(
         format!("the launcher on {} died", listed(names)),
         "check that node for the out-of-memory killer (`dmesg`), an eviction or a `kill -9`",
+    )
+}
+
+pub fn results_missing(severity: Severity, whose: &str, reason: &str) -> Finding {
+    let message = format!("the results of {whose} are unknown, because {reason}");
+    RESULTS_MISSING.at(severity, message, "the output of each node shows how its ranks ended")
+}
+
+pub fn panicked(thread: &str, message: &str) -> Finding {
+    INTERNAL_ERROR.error(
+        format!("the `{thread}` thread of gpulaunch crashed: {message}"),
+        "start the job again, and report this bug with the output above",
     )
 }
 

@@ -8,6 +8,7 @@
 //! | `protocol` | the messages, their encoding and the authentication | |
 //! | `transport` | sockets, and sessions that continue after a reconnection | `protocol` |
 //! | `findings` | the errors and warnings of both sides | the above |
+//! | `threads` | starts a thread, and turns its panic into a finding | `findings` |
 //! | `coordinator` | decides which launchers start, when all stop, and which one reports | the above |
 //! | `client` | one launcher's side; starts the coordinator if necessary | the above |
 //!
@@ -22,8 +23,10 @@ pub mod fuzzing;
 mod protocol;
 #[cfg(test)]
 mod tests;
+mod threads;
 mod transport;
 
 pub use client::event::ClusterEvent;
 pub use client::handle::{ClientSender, ClusterClient};
+pub use findings::RESULTS_MISSING;
 pub use protocol::message::ToCoordinator;

@@ -1,7 +1,7 @@
 //! Reserves a TCP port for rank 0, from the moment we choose it until the job ends.
 
 use std::io;
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
 
 use socket2::{Domain, Socket, Type};
 
@@ -32,8 +32,16 @@ impl ReservedPort {
         self.number
     }
 
-    /// Connections inherit `SO_REUSEADDR`, so the store can bind while they are open.
-    pub fn listen(self) -> io::Result<TcpListener> {
+    /// Listens on one address, or else on all. The reservation always covers all addresses, because torch's
+    /// store needs them. Connections inherit `SO_REUSEADDR`, so the store can bind while they are open.
+    pub fn listen(mut self, only_on: Option<IpAddr>) -> io::Result<TcpListener> {
+        if let Some(ip) = only_on {
+            let address = SocketAddr::new(ip, self.number);
+            let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+            socket.set_reuse_address(true)?;
+            socket.bind(&address.into())?;
+            self.socket = socket;
+        }
         // The kernel lowers the backlog to its own limit.
         self.socket.listen(u16::MAX.into())?;
         Ok(self.socket.into())

@@ -27,6 +27,8 @@ pub struct Connector {
     pub token: Token,
     pub server: Arc<Mutex<Option<CoordinatorServer>>>,
     pub taken_since: Option<Instant>,
+    /// Called if the coordinator's thread panics.
+    pub on_panic: Arc<dyn Fn(Finding) + Send + Sync>,
 }
 
 impl Connector {
@@ -79,7 +81,10 @@ impl Connector {
     fn start_coordinator(&mut self) -> Result<Option<u16>, ConnectError> {
         let Ok(mut server) = self.server.lock() else { return Ok(None) };
         if server.is_none() {
-            match CoordinatorServer::start(self.config.clone(), self.token.clone()) {
+            let on_panic = Arc::clone(&self.on_panic);
+            match CoordinatorServer::start(self.config.clone(), self.token.clone(), move |error| {
+                on_panic(error)
+            }) {
                 Ok(started) => (*server, self.taken_since) = (Some(started), None),
                 Err(error) if error.kind() == ErrorKind::AddrInUse => {
                     self.taken_since.get_or_insert_with(Instant::now);

@@ -14,10 +14,15 @@ pub enum ClusterEvent {
     Refused(Refusal),
     /// This launcher should run the coordinator, but another program has the endpoint's port.
     PortTaken,
+    /// A thread of the client or the coordinator has panicked. No other event follows.
+    Panicked(Finding),
     /// The attempt has failed on another node.
     Stop,
     /// Another launcher received this signal while this launcher's workers were running.
     Signal(i32),
+    /// The job is ending because the launcher with this name received this signal, and this launcher did
+    /// not.
+    SignalledElsewhere(String, i32),
     /// The launcher must reply with `ToCoordinator::Stacks`.
     CollectStacks(StackReason),
     /// The stacks of all ranks, for the launcher that prints the report.

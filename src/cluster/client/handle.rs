@@ -3,7 +3,7 @@
 use std::io;
 use std::net::{SocketAddr, TcpStream};
 use std::sync::mpsc::{self, Receiver, Sender};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
@@ -12,10 +12,10 @@ use super::event::{ClientAction, ClusterEvent, ConnectError};
 use super::machine::ClientMachine;
 use crate::cluster::coordinator::config::CoordinatorConfig;
 use crate::cluster::coordinator::server::CoordinatorServer;
-use crate::cluster::findings;
 use crate::cluster::protocol::message::{MAX_WORKERS, ToCoordinator, is_address};
 use crate::cluster::protocol::token::{self, Token};
 use crate::cluster::transport::sockets::{ConnectionId, SLOW_TICK, SocketEvent, Sockets, TICK, Waker};
+use crate::cluster::{findings, threads};
 use crate::model::finding::{self, Finding};
 use crate::model::node::NodeInfo;
 use crate::placer::RendezvousPlan;
@@ -28,6 +28,7 @@ const SLOWEST_RETRY: Duration = Duration::from_secs(1);
 enum ClientInput {
     Send(ToCoordinator),
     ConnectResult(Result<TcpStream, ConnectError>),
+    Panicked(Finding),
     Leave,
 }
 
@@ -44,7 +45,7 @@ impl ClientSender {
     }
 
     fn enqueue(&self, input: ClientInput) {
-        // The thread ends only when the client is dropped, and then no message is needed.
+        // The thread ends only when the client is dropped or has reported a panic, and then no message is needed.
         let _ = self.inputs.send(input);
         self.waker.wake();
     }
@@ -72,9 +73,9 @@ impl ClusterClient {
         let (token, policy) = (Token::of(&request.environment), request.checks.policy.clone());
         let config =
             CoordinatorConfig { plan: plan.clone(), policy, own_id: token::nonce(), reconnect_port: None };
-        let connector = Connector { config, token, server: Arc::default(), taken_since: None };
         Self::spawn(
-            connector,
+            config,
+            token,
             ClientMachine::new(plan.clone(), request.rendezvous.exit_barrier_timeout),
             on_event,
         )
@@ -82,11 +83,12 @@ impl ClusterClient {
     }
 
     fn spawn(
-        mut connector: Connector,
+        config: CoordinatorConfig,
+        token: Token,
         machine: ClientMachine,
         on_event: impl FnMut(ClusterEvent) + Send + 'static,
     ) -> io::Result<Self> {
-        let (plan, server) = (connector.config.plan.clone(), Arc::clone(&connector.server));
+        let (plan, server) = (config.plan.clone(), Arc::default());
         // With `MIN:MAX`, node rank 0 may be missing, so any launcher may get rank 0.
         let is_never_first =
             plan.min_launchers == plan.max_launchers && plan.rank.as_ref().is_some_and(|rank| rank.value > 0);
@@ -96,14 +98,23 @@ impl ClusterClient {
         let (inputs, inbox) = mpsc::channel();
         let sender = ClientSender { inputs, waker: sockets.waker() };
         let (connect_requests, requests) = mpsc::channel::<(Duration, Option<SocketAddr>)>();
-        let results = sender.clone();
-        // This thread is never joined, because a name lookup cannot be interrupted.
-        thread::Builder::new().name("cluster connect".into()).spawn(move || {
+        let (results, panics) = (sender.clone(), sender.clone());
+        let on_panic = move |error| panics.enqueue(ClientInput::Panicked(error));
+        let mut connector = Connector {
+            config,
+            token,
+            server: Arc::clone(&server),
+            taken_since: None,
+            on_panic: Arc::new(on_panic.clone()),
+        };
+        let connect = move || {
             for (pause, address) in requests {
                 thread::sleep(pause);
                 results.enqueue(ClientInput::ConnectResult(connector.connect(address)));
             }
-        })?;
+        };
+        // This thread is never joined, because a name lookup cannot be interrupted.
+        threads::spawn("cluster connect", connect, on_panic)?;
         let client_loop = ClientLoop {
             sockets,
             machine,
@@ -113,14 +124,20 @@ impl ClusterClient {
             is_connecting: false,
             pause: Duration::ZERO,
         };
-        let thread = thread::Builder::new()
-            .name("cluster client".into())
-            .spawn(move || client_loop.run(&inbox, on_event))?;
+        // The handler is also needed after the loop has panicked, perhaps inside the handler.
+        let on_event = Arc::new(Mutex::new(on_event));
+        let emit = move |event| on_event.lock().unwrap_or_else(PoisonError::into_inner)(event);
+        let emit_last = emit.clone();
+        let thread = threads::spawn(
+            "cluster client",
+            move || client_loop.run(&inbox, emit),
+            move |error| emit_last(ClusterEvent::Panicked(error)),
+        )?;
         Ok(Self { plan, sender, thread: Some(thread), server, store_port })
     }
 
     /// Joins the rendezvous for the next attempt. The reply is [`ClusterEvent::Start`],
-    /// [`ClusterEvent::Refused`] or [`ClusterEvent::PortTaken`].
+    /// [`ClusterEvent::Refused`], [`ClusterEvent::PortTaken`] or [`ClusterEvent::Panicked`].
     pub fn join(&self, mut node: NodeInfo) {
         let (good, bad): (Vec<_>, _) = self.plan.advertised_addr.iter().partition(|text| is_address(text));
         node.findings.extend(bad.into_iter().map(|text| findings::not_an_address(text)));
@@ -147,7 +164,7 @@ impl Drop for ClusterClient {
     fn drop(&mut self) {
         self.sender.enqueue(ClientInput::Leave);
         let _ = self.thread.take().map(JoinHandle::join);
-        drop(self.server.lock().map(|mut server| server.take()));
+        drop(self.server.lock().unwrap_or_else(PoisonError::into_inner).take());
     }
 }
 
@@ -183,6 +200,7 @@ impl ClientLoop {
                 match input {
                     ClientInput::Send(message) => self.machine.submit(message, now),
                     ClientInput::ConnectResult(result) => self.handle_connect_result(result),
+                    ClientInput::Panicked(error) => return on_event(ClusterEvent::Panicked(error)),
                     ClientInput::Leave => return,
                 }
                 self.run_actions(&mut on_event);

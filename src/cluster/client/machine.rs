@@ -6,13 +6,16 @@ use super::event::{ClientAction, ClusterEvent, ConnectError};
 use super::rendezvous::RendezvousWait;
 use super::skew::ClockSkew;
 use crate::cluster::findings;
-use crate::cluster::protocol::message::{Refusal, ReportingRole, Start, ToClient, ToCoordinator};
+use crate::cluster::protocol::message::{
+    FirstFailure, Refusal, ReportingRole, Start, StopCause, ToClient, ToCoordinator,
+};
 use crate::cluster::protocol::trim;
 use crate::cluster::protocol::wire::{self, Decoder, ProtocolError, WireFrame};
 use crate::cluster::transport::session::{ContactChange, HEARTBEAT_INTERVAL, Now, Session};
 use crate::model::attempt::{AttemptResults, Conclusion};
 use crate::model::exit;
-use crate::model::finding::Finding;
+use crate::model::failure::Failure;
+use crate::model::finding::{self, Finding, Severity};
 use crate::model::node::RendezvousSummary;
 use crate::model::outcome::Ending;
 use crate::placer::RendezvousPlan;
@@ -32,8 +35,13 @@ enum ClientPhase {
         own: AttemptResults,
         since: Duration,
     },
-    /// The coordinator will send no conclusion, so the launcher decides from its own results.
-    Deciding(AttemptResults),
+    /// The coordinator will send no conclusion, so the launcher decides from what it knows.
+    Deciding {
+        results: AttemptResults,
+        /// The failure on another node that stopped this launcher's workers.
+        failure_elsewhere: Option<FirstFailure>,
+        missing: Box<Finding>,
+    },
     Over,
 }
 
@@ -44,8 +52,50 @@ struct StartedAttempt {
     coordinator_has_ended: bool,
     coordinator_died: bool,
     is_stopping: bool,
+    /// The first reason to stop that the coordinator has sent.
+    cause: Option<StopCause>,
     /// A conclusion that the coordinator reached while this client was unreachable and still had workers.
     early_conclusion: Option<Conclusion>,
+}
+
+impl StartedAttempt {
+    /// Adds to this launcher's results what it knows about the other nodes. `lost` reports the coordinator's
+    /// death, which is not the cause if the attempt was already ending.
+    fn add_cause(
+        &self,
+        mut own: AttemptResults,
+        lost: Option<Finding>,
+    ) -> (AttemptResults, Option<FirstFailure>) {
+        let Some(cause) = self.cause.clone() else {
+            own.errors.extend(lost.filter(|_| !matches!(own.outcome.ending, Ending::Signalled(_))));
+            return (own, None);
+        };
+        if own.errors.is_empty() {
+            own.errors = cause.errors;
+        }
+        // If a rank of this launcher failed, its output gives a better diagnosis than the coordinator's cause.
+        let has_own_cause = !matches!(own.outcome.ending, Ending::Finished | Ending::Elsewhere);
+        if has_own_cause && cause.ending == Ending::RankFailed {
+            return (own, None);
+        }
+        own.outcome.ending = cause.ending;
+        let is_rank_failure = cause.ending == Ending::RankFailed;
+        (own, cause.first_failure.filter(|_| is_rank_failure))
+    }
+
+    fn results_missing(&self, is_reachable: bool) -> Finding {
+        let coordinator = format!("the coordinator on {}", self.start.coordinator_name);
+        let (severity, reason) = if is_reachable {
+            (Severity::Note, "they were still running at the end of `--exit-barrier-timeout`".to_owned())
+        } else if self.coordinator_died || (self.coordinator_has_ended && self.is_stopping) {
+            (Severity::Warning, format!("{coordinator} died or became unreachable"))
+        } else if self.coordinator_has_ended {
+            (Severity::Note, format!("{coordinator} finished earlier and is no longer reachable"))
+        } else {
+            (Severity::Warning, format!("{coordinator} is unreachable"))
+        };
+        findings::results_missing(severity, "the other nodes", &reason)
+    }
 }
 
 #[derive(Debug)]
@@ -55,6 +105,8 @@ pub struct ClientMachine {
     phase: ClientPhase,
     attempt: Option<StartedAttempt>,
     workers: u32,
+    /// Whether this launcher has received a signal that ends the job, directly or from another launcher.
+    is_signalled: bool,
     session: Session,
     /// `Some` while there is a connection.
     decoder: Option<Decoder>,
@@ -71,6 +123,7 @@ impl ClientMachine {
             phase: ClientPhase::Preparing,
             attempt: None,
             workers: 0,
+            is_signalled: false,
             session: Session::new(Duration::ZERO),
             decoder: None,
             skew: ClockSkew::default(),
@@ -84,7 +137,7 @@ impl ClientMachine {
     pub fn wants_connection(&self) -> bool {
         let needs_coordinator = match self.phase {
             ClientPhase::Preparing => self.attempt.is_some(),
-            ClientPhase::Deciding(_) | ClientPhase::Over => false,
+            ClientPhase::Deciding { .. } | ClientPhase::Over => false,
             _ => true,
         };
         needs_coordinator && (self.decoder.is_none() || !self.session.is_reachable())
@@ -98,6 +151,7 @@ impl ClientMachine {
 
     /// Handles a message from this client's own launcher.
     pub fn submit(&mut self, message: ToCoordinator, now: Now) {
+        self.is_signalled |= matches!(message, ToCoordinator::Signal { stops: true, .. });
         match (message, &self.phase) {
             (ToCoordinator::Join { node, timeout }, ClientPhase::Preparing) => {
                 self.workers = node.workers;
@@ -112,9 +166,25 @@ impl ClientMachine {
                 self.skew.correct(&mut results.outcome);
                 self.send(ToCoordinator::Ended(results));
             }
-            (ToCoordinator::Decided(decision), ClientPhase::Deciding(results)) => {
-                let AttemptResults { outcome, errors, .. } = results.clone();
-                let prints_failure = self.lost().is_none() || self.prints_without_coordinator();
+            (
+                ToCoordinator::Decided(mut decision),
+                ClientPhase::Deciding { results, failure_elsewhere, missing },
+            ) => {
+                let AttemptResults { outcome, mut errors, .. } = results.clone();
+                let has_error = finding::refusal(&errors).is_some();
+                if let Some(FirstFailure { rank, host, status }) =
+                    failure_elsewhere.clone().filter(|_| !has_error)
+                {
+                    decision.exit_code = status.exit_code();
+                    let (rank, host, status) = (Some(rank), Some(host), Some(status));
+                    decision.failure = Some(Failure { rank, host, status, ..Failure::default() });
+                }
+                errors.extend((!has_error).then(|| Finding::clone(missing)));
+                let is_known_only_here =
+                    outcome.ending == Ending::RankFailed && failure_elsewhere.is_none() && !has_error;
+                let prints_failure = self.prints_without_coordinator()
+                    || is_known_only_here
+                    || (self.lost().is_none() && failure_elsewhere.is_none());
                 self.finish(ClusterEvent::Conclusion(Conclusion {
                     outcome,
                     errors,
@@ -256,19 +326,29 @@ impl ClientMachine {
     }
 
     fn handle_message(&mut self, message: ToClient) {
+        if let ToClient::Signal { from, number, stops: true } = &message
+            && !std::mem::replace(&mut self.is_signalled, true)
+        {
+            self.emit(ClusterEvent::SignalledElsewhere(from.clone(), *number));
+        }
         match (message, &self.phase, &mut self.attempt) {
             (ToClient::Notice(finding), ..) => self.emit(ClusterEvent::Notice(finding)),
             (ToClient::Start(start), ClientPhase::Joining(_), _) => self.start(start),
             (ToClient::Refuse(refusal), ClientPhase::Joining(_), _) => {
                 self.finish(ClusterEvent::Refused(refusal))
             }
-            (ToClient::Stop, _, Some(_)) => self.stop(),
+            (ToClient::Stop(cause), _, Some(attempt)) => {
+                attempt.cause.get_or_insert(cause);
+                self.stop();
+            }
             (
-                ToClient::Signal { number, stops: true },
+                ToClient::Signal { number, stops: true, .. },
                 ClientPhase::Preparing | ClientPhase::Joining(_),
                 _,
             ) => self.end_by_signal(number),
-            (ToClient::Signal { number, stops }, phase, Some(attempt)) => {
+            (ToClient::Signal { number, stops, .. }, phase, Some(attempt)) => {
+                attempt.cause =
+                    attempt.cause.take().or(stops.then(|| StopCause::of(Ending::Signalled(number))));
                 attempt.is_stopping |= stops;
                 self.actions.extend(
                     matches!(phase, ClientPhase::Running)
@@ -316,6 +396,7 @@ impl ClientMachine {
             coordinator_has_ended: false,
             coordinator_died: false,
             is_stopping: false,
+            cause: None,
             early_conclusion: None,
         });
         self.phase = ClientPhase::Running;
@@ -331,7 +412,7 @@ impl ClientMachine {
 
     fn handle_contact_change(&mut self, change: ContactChange) {
         let prints = self.prints_without_coordinator()
-            && !matches!(self.phase, ClientPhase::Deciding(_) | ClientPhase::Over);
+            && !matches!(self.phase, ClientPhase::Deciding { .. } | ClientPhase::Over);
         let Some(attempt) = &mut self.attempt else {
             if self.decoder.take().is_some() {
                 self.actions.push(ClientAction::Disconnect);
@@ -383,10 +464,12 @@ impl ClientMachine {
             }
             None if self.session.is_reachable() && !may_leave => {}
             _ => {
-                let mut own = own.clone();
-                own.errors.extend(lost.filter(|_| !matches!(own.outcome.ending, Ending::Signalled(_))));
-                self.phase = ClientPhase::Deciding(own.clone());
-                self.emit(ClusterEvent::Decide(own));
+                let (results, failure_elsewhere) = attempt.add_cause(own.clone(), lost);
+                let missing = Box::new(attempt.results_missing(self.session.is_reachable()));
+                self.phase = ClientPhase::Deciding { results: results.clone(), failure_elsewhere, missing };
+                // A coordinator that is only suspended reads this later, and then does not restart the job.
+                self.send(ToCoordinator::Leaving);
+                self.emit(ClusterEvent::Decide(results));
             }
         }
     }

@@ -7,12 +7,13 @@ use super::config::{CoordinatorConfig, LauncherId};
 use super::outbox::Outbox;
 use super::start::RankAssignment;
 use crate::cluster::findings;
-use crate::cluster::protocol::message::{ToClient, ToCoordinator};
+use crate::cluster::protocol::message::{FirstFailure, StopCause, ToClient, ToCoordinator};
 use crate::cluster::transport::session::{ContactChange, RECONNECT_TIMEOUT};
 use crate::model::attempt::{AttemptResults, Conclusion, Decision};
-use crate::model::finding::Finding;
-use crate::model::outcome::{Ending, Outcome, RankEnd};
+use crate::model::finding::{Finding, Severity};
+use crate::model::outcome::{Ending, Outcome, RankEnd, Status};
 use crate::model::stacks::{RankStack, RankState, StackReason};
+use crate::text::{listed, numbered};
 
 /// A signal from a scheduler reaches all nodes within this time.
 const SAME_SIGNAL_WITHIN: Duration = Duration::from_secs(5);
@@ -26,11 +27,21 @@ struct Participant {
     is_reachable: bool,
     is_quiet: bool,
     has_ended: bool,
+    /// It is exiting without the conclusion.
+    has_left: bool,
 }
 
 impl Participant {
     fn is_awaited(&self) -> bool {
         self.is_reachable && !self.has_ended
+    }
+
+    fn will_get_conclusion(&self) -> bool {
+        self.is_reachable && !self.has_left
+    }
+
+    fn failure(&self, rank: u32, status: Status) -> FirstFailure {
+        FirstFailure { rank, host: self.assignment.host.clone(), status }
     }
 }
 
@@ -83,8 +94,13 @@ impl CoordinatedAttempt {
     pub fn new(assignments: Vec<RankAssignment>) -> Self {
         let indices =
             assignments.iter().enumerate().map(|(index, assignment)| (assignment.id, index)).collect();
-        let participant =
-            |assignment| Participant { assignment, is_reachable: true, is_quiet: false, has_ended: false };
+        let participant = |assignment| Participant {
+            assignment,
+            is_reachable: true,
+            is_quiet: false,
+            has_ended: false,
+            has_left: false,
+        };
         let participants: Vec<_> = assignments.into_iter().map(participant).collect();
         Self {
             awaited: participants.len(),
@@ -125,10 +141,13 @@ impl CoordinatedAttempt {
         let Some(&index) = self.indices.get(&id) else { return };
         let was_writing = self.not_quiet > 0;
         match message {
-            ToCoordinator::Failing { hung } => {
-                self.fail(if hung { Ending::Hung } else { Ending::RankFailed }, now, outbox)
+            ToCoordinator::Failing { rank, status } => {
+                let failure = self.participants[index].failure(rank, status);
+                self.fail(Ending::RankFailed, Some(failure), now, outbox)
             }
-            ToCoordinator::Signal { number, stops } => self.relay(id, number, stops, now, outbox),
+            ToCoordinator::Hung => self.fail(Ending::Hung, None, now, outbox),
+            ToCoordinator::Leaving => self.participants[index].has_left = true,
+            ToCoordinator::Signal { number, stops } => self.relay(index, number, stops, now, outbox),
             ToCoordinator::Quiet(is_quiet) => {
                 self.update(index, |participant| participant.is_quiet = is_quiet)
             }
@@ -187,7 +206,7 @@ impl CoordinatedAttempt {
                     _ => false,
                 });
                 self.lost.extend(names.into_iter().filter(|_| is_the_cause));
-                return self.fail(Ending::Elsewhere, now, outbox);
+                return self.fail(Ending::Elsewhere, None, now, outbox);
             }
         };
         let recipients = self
@@ -203,14 +222,24 @@ impl CoordinatedAttempt {
 
     /// After a signal that stops the job, no `Stop` is sent, because it could interrupt the saving of a
     /// checkpoint.
-    fn fail(&mut self, ending: Ending, now: Duration, outbox: &mut Outbox) {
+    fn fail(
+        &mut self,
+        ending: Ending,
+        first_failure: Option<FirstFailure>,
+        now: Duration,
+        outbox: &mut Outbox,
+    ) {
         if self.cause.is_none() {
             self.cause = Some((ending, now));
-            outbox.send_to(self.ids(), &ToClient::Stop);
+            outbox.send_to(
+                self.ids(),
+                &ToClient::Stop(StopCause { ending, first_failure, errors: self.errors() }),
+            );
         }
     }
 
-    fn relay(&mut self, from: LauncherId, number: i32, stops: bool, now: Duration, outbox: &mut Outbox) {
+    fn relay(&mut self, index: usize, number: i32, stops: bool, now: Duration, outbox: &mut Outbox) {
+        let sender = &self.participants[index].assignment;
         if stops {
             self.is_stopping = true;
             self.cause.get_or_insert((Ending::Signalled(number), now));
@@ -219,11 +248,12 @@ impl CoordinatedAttempt {
         if now >= reports.ends {
             *reports = SignalReports::default();
         }
-        let seen = reports.seen.entry(from).or_default();
+        let seen = reports.seen.entry(sender.id).or_default();
         *seen = seen.saturating_add(1);
         if *seen > reports.relayed {
             (reports.relayed, reports.ends) = (*seen, now + SAME_SIGNAL_WITHIN);
-            outbox.send_to(self.ids().filter(|id| **id != from), &ToClient::Signal { number, stops });
+            let signal = ToClient::Signal { from: sender.name.clone(), number, stops };
+            outbox.send_to(self.ids().filter(|id| **id != sender.id), &signal);
         }
     }
 
@@ -248,6 +278,10 @@ impl CoordinatedAttempt {
         if let Some(collection) = &mut self.collection {
             collection.awaited.remove(&assignment.id);
         }
+        let failed = outcome.ranks.iter().filter(|end| end.stopped.is_none() && !end.status.is_success());
+        let failure = failed
+            .min_by_key(|end| end.ended)
+            .map(|end| self.participants[index].failure(end.rank, end.status));
         self.ranks.extend(outcome.ranks.into_iter().filter(|end| assignment.ranks.contains(&end.rank)));
         match (outcome.ending, &mut self.cause) {
             (Ending::Finished, _) => {}
@@ -256,7 +290,7 @@ impl CoordinatedAttempt {
             (first @ (Ending::Hung | Ending::Signalled(_)), Some((cause @ Ending::RankFailed, _))) => {
                 *cause = first
             }
-            (ending, _) => self.fail(ending, now, outbox),
+            (ending, _) => self.fail(ending, failure, now, outbox),
         }
     }
 
@@ -314,7 +348,26 @@ impl CoordinatedAttempt {
     }
 
     fn lacks_launcher(&self) -> bool {
-        self.participants.iter().any(|participant| !participant.is_reachable || !participant.has_ended)
+        self.participants
+            .iter()
+            .any(|participant| !participant.will_get_conclusion() || !participant.has_ended)
+    }
+
+    /// Names the ranks that are absent from the outcome, unless an error already names their launcher.
+    fn results_missing(&self) -> Option<Finding> {
+        let lost: HashSet<_> = self.lost.iter().collect();
+        let running = self.participants.iter().filter(|participant| !participant.has_ended);
+        let missing: Vec<_> =
+            running.map(|one| &one.assignment).filter(|one| !lost.contains(&one.name)).collect();
+        (!missing.is_empty()).then(|| {
+            let ranks = numbered("rank", missing.iter().flat_map(|assignment| assignment.ranks.clone()));
+            let whose = format!("{ranks} on {}", listed(missing.iter().map(|assignment| &assignment.name)));
+            findings::results_missing(
+                Severity::Warning,
+                &whose,
+                "the coordinator lost contact with the launcher there",
+            )
+        })
     }
 
     fn conclude(
@@ -330,17 +383,21 @@ impl CoordinatedAttempt {
         let has_failed_rank = |participant: &&Participant| {
             rank.is_some_and(|rank| participant.assignment.ranks.contains(&rank))
         };
-        let failed_launcher =
-            self.participants.iter().find(has_failed_rank).filter(|participant| participant.is_reachable);
+        let failed_launcher = self
+            .participants
+            .iter()
+            .find(has_failed_rank)
+            .filter(|participant| participant.will_get_conclusion());
         let reporter = failed_launcher.map_or(config.own_id, |participant| participant.assignment.id);
-        for id in self.ids() {
+        let missing = self.results_missing();
+        for Participant { assignment: RankAssignment { id, .. }, has_ended, .. } in &self.participants {
             let reports = *id == reporter;
             let ranks = if reports || *id == config.own_id { self.ranks.clone() } else { Vec::new() };
             let outcome = Outcome { ending, ranks };
             let conclusion = Conclusion {
                 outcome,
                 decision: decision.clone(),
-                errors: self.errors(),
+                errors: self.errors().into_iter().chain(missing.clone().filter(|_| *has_ended)).collect(),
                 prints_failure: reports,
             };
             outbox.0.push((*id, ToClient::Conclusion(conclusion)));

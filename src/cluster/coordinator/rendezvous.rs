@@ -62,8 +62,10 @@ impl RendezvousState {
                 self.joined.insert(id, JoinedLauncher { id, node: *node, remote, deadline });
             }
             ToCoordinator::Signal { number, stops: true } => {
+                let sender = self.previous.iter().find(|(other, _)| *other == id);
+                let from = sender.map(|(_, name)| name.clone()).unwrap_or_default();
                 let previous = self.previous.iter().map(|(id, _)| id);
-                outbox.send_to(previous, &ToClient::Signal { number, stops: true });
+                outbox.send_to(previous, &ToClient::Signal { from, number, stops: true });
             }
             _ => {}
         }

@@ -1,12 +1,12 @@
 //! The coordinator's thread: it passes socket events to [`Coordinator`] and carries out its commands.
 
 use std::io::{self, ErrorKind};
-use std::net::TcpListener;
+use std::net::{IpAddr, Ipv4Addr, TcpListener};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 use std::time::Duration;
 
 use nix::sys::resource::{Resource, getrlimit};
@@ -14,7 +14,9 @@ use nix::sys::resource::{Resource, getrlimit};
 use super::config::CoordinatorConfig;
 use super::connections::{Coordinator, SPARE_CONNECTIONS, SocketCommand};
 use crate::cluster::protocol::token::{self, Token};
+use crate::cluster::threads;
 use crate::cluster::transport::sockets::{ConnectionId, SocketEvent, Sockets, TICK, Waker};
+use crate::model::finding::Finding;
 use crate::sys::port::ReservedPort;
 
 /// How long to wait for the other launchers to receive the final message, after this launcher has finished.
@@ -30,20 +32,25 @@ pub struct CoordinatorServer {
 }
 
 impl CoordinatorServer {
-    pub fn start(mut config: CoordinatorConfig, token: Token) -> io::Result<Self> {
+    pub fn start(
+        mut config: CoordinatorConfig,
+        token: Token,
+        on_panic: impl FnOnce(Finding) + Send + 'static,
+    ) -> io::Result<Self> {
+        let loopback = literal_loopback(&config.plan.host.value);
         let is_taken =
             |tried: &io::Result<_>| tried.as_ref().is_err_and(|error| error.kind() == ErrorKind::AddrInUse);
-        let first = open(config.plan.port.value);
+        let first = open(config.plan.port.value, loopback);
         let spares = config.plan.spare_ports.iter();
-        let (endpoint, reservation) =
-            spares.fold(first, |tried, spare| if is_taken(&tried) { open(*spare) } else { tried })?;
+        let (endpoint, reservation) = spares
+            .fold(first, |tried, spare| if is_taken(&tried) { open(*spare, loopback) } else { tried })?;
         let port = endpoint.local_addr()?.port();
         config.plan.port.value = port;
         check_file_limit(config.plan.max_launchers)?;
         let mut sockets = Sockets::new()?;
         let mut listeners = vec![sockets.listen(endpoint)?];
         if config.plan.store_takes_port {
-            let listener = ReservedPort::any()?.listen()?;
+            let listener = ReservedPort::any()?.listen(loopback)?;
             config.reconnect_port = Some(listener.local_addr()?.port());
             listeners.push(sockets.listen(listener)?);
         }
@@ -57,8 +64,7 @@ impl CoordinatorServer {
             held: None,
         };
         let flag = Arc::clone(&should_stop);
-        let thread =
-            thread::Builder::new().name("coordinator".into()).spawn(move || server_loop.run(&flag))?;
+        let thread = threads::spawn("coordinator", move || server_loop.run(&flag), on_panic)?;
         Ok(Self { thread: Some(thread), should_stop, waker, port })
     }
 }
@@ -71,17 +77,23 @@ impl Drop for CoordinatorServer {
     }
 }
 
-/// Listens on every interface, because the endpoint's name may resolve to a loopback address here and to a
-/// network address on other nodes.
-///
+/// The only address to listen on, if the endpoint is written as a loopback address. Any other name may
+/// resolve to a loopback address here and to a network address on other nodes.
+fn literal_loopback(host: &str) -> Option<IpAddr> {
+    if host.eq_ignore_ascii_case("localhost") {
+        return Some(Ipv4Addr::LOCALHOST.into());
+    }
+    host.parse().ok().map(|address: IpAddr| address.to_canonical()).filter(IpAddr::is_loopback)
+}
+
 /// After the port is released for torch's store, any program could listen on it until rank 0 has loaded
 /// torch. The second socket exists only for its name, which shows other launchers that the port is
 /// reserved.
-fn open(port: u16) -> io::Result<(TcpListener, Option<UnixDatagram>)> {
+fn open(port: u16, only_on: Option<IpAddr>) -> io::Result<(TcpListener, Option<UnixDatagram>)> {
     let name = SocketAddr::from_abstract_name(format!("gpulaunch-port-{port}"))?;
     match UnixDatagram::bind_addr(&name) {
         Err(taken) if taken.kind() == ErrorKind::AddrInUse => Err(taken),
-        reservation => Ok((ReservedPort::sharing(port)?.listen()?, reservation.ok())),
+        reservation => Ok((ReservedPort::sharing(port)?.listen(only_on)?, reservation.ok())),
     }
 }
 
@@ -151,5 +163,20 @@ impl ServerLoop {
                 (self.reservation, self.held) = (None, None);
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_an_endpoint_that_is_written_as_loopback_limits_the_interfaces() {
+        let address = |host| literal_loopback(host).map(|address| address.to_string());
+        assert_eq!(
+            ["LocalHost", "127.0.1.1", "::1"].map(|host| address(host).unwrap()),
+            ["127.0.0.1", "127.0.1.1", "::1"]
+        );
+        assert_eq!(["node1", "0.0.0.0", "::", "10.0.0.1"].map(address), [const { None }; 4]);
     }
 }

@@ -19,6 +19,7 @@ const SHARED_ERRORS: usize = 16;
 pub struct RankAssignment {
     pub id: LauncherId,
     pub name: String,
+    pub host: String,
     pub ranks: Range<u32>,
 }
 
@@ -97,7 +98,8 @@ fn start(
         };
         outbox.0.push((launcher.id, ToClient::Start(start)));
         let ranks = first_rank..first_rank.saturating_add(launcher.node.workers);
-        assignments.push(RankAssignment { id: launcher.id, name: name.clone(), ranks });
+        let host = launcher.node.host.clone();
+        assignments.push(RankAssignment { id: launcher.id, name: name.clone(), host, ranks });
     }
     assignments
 }

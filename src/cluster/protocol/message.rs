@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::model::attempt::{AttemptResults, Conclusion, Decision};
 use crate::model::finding::Finding;
 use crate::model::node::{NodeInfo, RendezvousSummary};
+use crate::model::outcome::{Ending, Status};
 use crate::model::stacks::{RankStack, StackReason};
 
 /// Far more than any node has. It keeps sums of worker counts from overflowing.
@@ -26,10 +27,13 @@ pub enum ToCoordinator {
         node: Box<NodeInfo>,
         timeout: Duration,
     },
-    /// A worker on this node has failed, or the job must be stopped because it hangs.
+    /// The first worker on this node has failed.
     Failing {
-        hung: bool,
+        rank: u32,
+        status: Status,
     },
+    /// The job must be stopped because it hangs.
+    Hung,
     /// This launcher received a signal. If `stops` is true the signal ends the job, and otherwise it is
     /// only forwarded.
     Signal {
@@ -44,6 +48,8 @@ pub enum ToCoordinator {
     Ended(AttemptResults),
     /// The answer to [`ToClient::Decide`].
     Decided(Box<Decision>),
+    /// This launcher no longer waits for the conclusion. It decides from what it knows, and exits.
+    Leaving,
 }
 
 /// From the coordinator to a client.
@@ -54,8 +60,10 @@ pub enum ToClient {
     Start(Start),
     Refuse(Refusal),
     /// The attempt has failed on another node.
-    Stop,
+    Stop(StopCause),
     Signal {
+        /// The name of the launcher that received it.
+        from: String,
         number: i32,
         stops: bool,
     },
@@ -66,6 +74,29 @@ pub enum ToClient {
     /// Sent only to the coordinating launcher: the results of all nodes, in which it finds the cause.
     Decide(AttemptResults),
     Conclusion(Conclusion),
+}
+
+/// Why an attempt is ending, as far as the coordinator knows before all workers have exited. The launchers
+/// that get no conclusion decide from it, so that they still agree.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StopCause {
+    pub ending: Ending,
+    pub first_failure: Option<FirstFailure>,
+    /// A launcher died, or could not start its workers.
+    pub errors: Vec<Finding>,
+}
+
+impl StopCause {
+    pub fn of(ending: Ending) -> Self {
+        Self { ending, first_failure: None, errors: Vec::new() }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct FirstFailure {
+    pub rank: u32,
+    pub host: String,
+    pub status: Status,
 }
 
 /// A launcher's ranks and addresses for an attempt that starts.
@@ -167,7 +198,7 @@ mod tests {
 
     #[test]
     fn only_real_signals_are_relayed() {
-        let relayed = |number| ToClient::Signal { number, stops: false }.is_valid(1);
+        let relayed = |number| ToClient::Signal { from: String::new(), number, stops: false }.is_valid(1);
         assert!(relayed(libc::SIGUSR1) && relayed(libc::SIGTERM));
         assert!(![0, -1, libc::SIGSTOP, 4096].into_iter().any(relayed));
     }

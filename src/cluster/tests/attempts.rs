@@ -3,6 +3,7 @@ use proptest::prelude::*;
 use super::*;
 use crate::cluster::findings;
 use crate::cluster::protocol::trim;
+use crate::model::finding::Severity;
 use crate::model::outcome::TailLine;
 use crate::model::stacks::{RankStack, RankState, StackReason};
 
@@ -21,7 +22,7 @@ fn conclusions(job: &SimulatedJob) -> Vec<Option<(u8, bool, bool)>> {
 }
 
 fn fail(job: &mut SimulatedJob, who: usize, code: u8, may_restart: [bool; 3]) {
-    job.send(who, ToCoordinator::Failing { hung: false });
+    job.start_failing(who, code);
     job.end(who, Ending::RankFailed, code, may_restart[who]);
     job.wait(1);
     for other in (0..3).filter(|other| *other != who) {
@@ -174,10 +175,11 @@ fn a_node_that_has_finished_may_exit_even_if_it_is_the_coordinator() {
         job.end(1 - early, Ending::Finished, 0, true);
         job.end(2, Ending::Finished, 0, true);
         assert_eq!((job.stops(), job.findings(2)), (vec![0; 3], vec![]));
-        assert!(
-            job.conclusion(2)
-                .is_some_and(|one| one.outcome.ending == Ending::Finished && one.errors.is_empty())
-        );
+        let conclusion = job.conclusion(2).unwrap();
+        assert_eq!(conclusion.outcome.ending, Ending::Finished);
+        // Without the coordinator, a note says that the other results are unknown.
+        let severities: Vec<_> = conclusion.errors.iter().map(|finding| finding.severity).collect();
+        assert_eq!(severities, if early == 0 { &[Severity::Note][..] } else { &[] });
     }
 }
 
@@ -280,7 +282,7 @@ proptest! {
             match what {
                 0 => job.reset(who),
                 1 if who > 0 => job.launchers[who].has_network ^= true,
-                2 => job.send(who, ToCoordinator::Failing { hung: false }),
+                2 => job.start_failing(who, 1),
                 3 => job.send(who, TERM),
                 4 => job.send(who, ToCoordinator::WantStacks(StackReason::Requested)),
                 5 => job.end(who, Ending::Finished, 0, false),

@@ -1,6 +1,7 @@
 //! A simulated cluster: the real clients and the real coordinator, with a network and a clock that the test
 //! controls.
 
+mod agreement;
 mod attempts;
 mod bad_input;
 mod rendezvous;
@@ -165,6 +166,12 @@ impl SimulatedJob {
         self.send(who, ended(Outcome { ending, ranks: vec![end] }, may_restart));
     }
 
+    /// The launcher's first worker has failed with `code`, and its other workers still run.
+    fn start_failing(&mut self, who: usize, code: u8) {
+        let rank = self.placement(who).first_rank;
+        self.send(who, ToCoordinator::Failing { rank, status: Status::Code(code) });
+    }
+
     /// Both ends see the connection close.
     fn reset(&mut self, who: usize) {
         let now = self.now();
@@ -261,7 +268,8 @@ impl SimulatedJob {
                 (ClientAction::Emit(ClusterEvent::Decide(results)), _) => {
                     let failed = results.outcome.ranks.iter().filter(|end| !end.status.is_success());
                     let first = failed.min_by_key(|end| end.ended);
-                    let exit_code = first.map_or(0, |end| end.status.exit_code());
+                    let exit_code = crate::model::finding::refusal(&results.errors)
+                        .unwrap_or(first.map_or(0, |end| end.status.exit_code()));
                     let failure = first.map(|end| Failure { rank: Some(end.rank), ..Failure::default() });
                     let restart = restart::should_restart(0, &results, failure.as_ref());
                     launcher

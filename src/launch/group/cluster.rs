@@ -7,21 +7,24 @@ use nix::sys::signal::Signal;
 
 use super::interface::{Duties, Group};
 use crate::checks::machine::port_taken;
-use crate::cluster::{ClientSender, ClusterClient, ClusterEvent, ToCoordinator};
+use crate::cluster::{ClientSender, ClusterClient, ClusterEvent, RESULTS_MISSING, ToCoordinator};
 use crate::facts::host;
 use crate::launch::preflight::Preflight;
 use crate::launch::runner::Runner;
 use crate::launch::watch::{Watch, WholeJob};
 use crate::model::attempt::{AttemptResults, Conclusion, Decision};
 use crate::model::exit;
-use crate::model::finding::{self, Finding};
+use crate::model::finding::{self, Finding, Severity};
 use crate::model::node::{NodeInfo, RendezvousSummary};
+use crate::model::outcome::signal_name;
 use crate::model::source::Sourced;
 use crate::model::stacks::{RankStack, StackReason};
 use crate::placer::RendezvousPlan;
 use crate::plan::Placement;
 use crate::report::Reporter;
+use crate::request::Mode;
 use crate::supervise::{Handle, Notice, signals};
+use crate::text::printable;
 
 pub struct ClusterGroup {
     /// Dropped before the runner: the other launchers must not wait for the reader of our output.
@@ -31,6 +34,8 @@ pub struct ClusterGroup {
     replies: Receiver<ClusterEvent>,
     port: Sourced<u16>,
     duties: Duties,
+    reporter: Reporter,
+    is_check: bool,
 }
 
 impl ClusterGroup {
@@ -40,12 +45,12 @@ impl ClusterGroup {
         reporter: &Reporter,
     ) -> Result<Self, Finding> {
         let (sender, replies) = mpsc::channel();
+        let merges_output = rendezvous.placer.merges_output;
         let (runner, client) = Runner::start(preflight, reporter, |handle, watch| {
-            let on_event = event_handler(handle, watch, reporter.clone(), sender);
+            let on_event = event_handler(handle, watch, reporter.clone(), !merges_output, sender);
             let client = ClusterClient::open(rendezvous, preflight.request, on_event)?;
             Ok((Arc::new(client.sender().clone()), client))
         })?;
-        let merges_output = rendezvous.placer.merges_output;
         let duties = Duties {
             node_label: Some(preflight.facts.node_name().to_owned()),
             has_own_log: !merges_output,
@@ -53,7 +58,24 @@ impl ClusterGroup {
             handles_bad_nodes: merges_output || rendezvous.is_coordinator == Some(true),
             estimated_placement: None,
         };
-        Ok(Self { client, runner, replies, port: rendezvous.port.clone(), duties })
+        Ok(Self {
+            client,
+            runner,
+            replies,
+            port: rendezvous.port.clone(),
+            duties,
+            reporter: reporter.clone(),
+            is_check: preflight.request.mode == Mode::Check,
+        })
+    }
+
+    /// A check cannot pass without the results of all nodes. A launch applies `--allow` to that warning.
+    fn rate(&self, finding: Finding) -> Vec<Finding> {
+        match finding.code == RESULTS_MISSING.name {
+            true if self.is_check => vec![Finding { severity: Severity::Error, ..finding }],
+            true => self.reporter.rate_after_start([finding]),
+            false => vec![finding],
+        }
     }
 
     /// No workers run here meanwhile, but the other launchers must still learn of our signals.
@@ -78,6 +100,7 @@ fn event_handler(
     handle: Handle,
     watch: Watch,
     reporter: Reporter,
+    has_own_log: bool,
     replies: Sender<ClusterEvent>,
 ) -> impl FnMut(ClusterEvent) {
     let mut attempt = 0;
@@ -87,9 +110,19 @@ fn event_handler(
         ClusterEvent::Signal(number) => {
             Signal::try_from(number).into_iter().for_each(|signal| handle.signal(signal))
         }
+        ClusterEvent::SignalledElsewhere(node, number) if has_own_log => {
+            let (node, signal) = (printable(&node), signal_name(number));
+            reporter.info(&format!(
+                "gpulaunch: the launcher on {node} got {signal}, so the job is being stopped\n"
+            ));
+        }
+        ClusterEvent::SignalledElsewhere(..) => {}
         ClusterEvent::CollectStacks(reason) => watch.collect(reason),
         ClusterEvent::Stacks(reason, stacks) => watch.report(reason, stacks),
         reply => {
+            if matches!(reply, ClusterEvent::Panicked(_)) {
+                handle.stop(attempt);
+            }
             attempt += u32::from(matches!(reply, ClusterEvent::Conclusion(_)));
             let _ = replies.send(reply);
             handle.wake();
@@ -108,17 +141,23 @@ impl Group for ClusterGroup {
         match self.wait_for_reply() {
             ClusterEvent::Start(place, summary) => (summary, Ok(place)),
             ClusterEvent::Refused(refusal) => (refusal.summary, Err(refusal.exit_code)),
-            _ => {
-                findings.push(port_taken(&self.port, host::port_owner(self.port.value).as_ref()));
+            other => {
+                findings.push(match other {
+                    ClusterEvent::Panicked(error) => error,
+                    _ => port_taken(&self.port, host::port_owner(self.port.value).as_ref()),
+                });
                 let exit_code = finding::refusal(&findings).unwrap_or(exit::JOB_FAULT);
                 (RendezvousSummary { findings, prints: true, ..RendezvousSummary::default() }, Err(exit_code))
             }
         }
     }
 
-    fn conclude(&mut self, own: AttemptResults, decide: &dyn Fn(&AttemptResults) -> Decision) -> Conclusion {
-        let own_ranks = own.outcome.ranks.clone();
-        self.client.sender().send(ToCoordinator::Ended(own));
+    fn conclude(
+        &mut self,
+        mut own: AttemptResults,
+        decide: &dyn Fn(&AttemptResults) -> Decision,
+    ) -> Conclusion {
+        self.client.sender().send(ToCoordinator::Ended(own.clone()));
         loop {
             match self.wait_for_reply() {
                 ClusterEvent::Decide(results) => {
@@ -126,9 +165,21 @@ impl Group for ClusterGroup {
                 }
                 ClusterEvent::Conclusion(mut conclusion) => {
                     if conclusion.outcome.ranks.is_empty() {
-                        conclusion.outcome.ranks = own_ranks;
+                        conclusion.outcome.ranks = own.outcome.ranks;
                     }
+                    conclusion.errors =
+                        conclusion.errors.into_iter().flat_map(|finding| self.rate(finding)).collect();
                     return conclusion;
+                }
+                ClusterEvent::Panicked(error) => {
+                    own.errors.push(error);
+                    let decision = decide(&own).into();
+                    return Conclusion {
+                        outcome: own.outcome,
+                        errors: own.errors,
+                        decision,
+                        prints_failure: true,
+                    };
                 }
                 _ => {}
             }
@@ -148,7 +199,7 @@ impl WholeJob for ClientSender {
     fn notice(&self, notice: &Notice) {
         let signal = |signal: Signal, stops| ToCoordinator::Signal { number: signal as i32, stops };
         self.send(match *notice {
-            Notice::Failing { .. } => ToCoordinator::Failing { hung: false },
+            Notice::Failing { rank, status } => ToCoordinator::Failing { rank, status },
             Notice::Signalled(received) => signal(received, true),
             Notice::Forwarded(received) => signal(received, false),
             Notice::Killing { after: None, .. } => signal(Signal::SIGKILL, true),
@@ -169,6 +220,6 @@ impl WholeJob for ClientSender {
     }
 
     fn end_as_hung(&self) {
-        self.send(ToCoordinator::Failing { hung: true });
+        self.send(ToCoordinator::Hung);
     }
 }
