@@ -29,9 +29,9 @@ use tracing_subscriber::prelude::*;
 
 use crate::cli::ParsedCommand;
 use crate::facts::gpu;
-use crate::model::environment::Environment;
+use crate::model::environment::{Environment, TOKEN_VARIABLE};
 use crate::model::exit;
-use crate::report::Reporter;
+use crate::report::{Reporter, masking};
 
 const LOG_VARIABLE: &str = "GPULAUNCH_LOG";
 
@@ -50,15 +50,23 @@ pub fn main() -> u8 {
     let environment = Environment::current();
     match cli::parse(&arguments, &environment) {
         Ok(ParsedCommand::Job(job)) => {
+            // No child inherits the token. The launcher reads it from `environment`.
+            // SAFETY: no other thread has been started yet.
+            unsafe { std::env::remove_var(TOKEN_VARIABLE) };
+            if !job.is_dry_run() {
+                masking::enable(&arguments);
+            }
             trace(environment.non_empty(LOG_VARIABLE).or(job.is_verbose().then(|| "debug".to_owned())));
             launch::run(*job, environment)
         }
         Ok(ParsedCommand::Tool(tool)) => tools::run(tool),
         Ok(ParsedCommand::RealAccelerate) => tools::shims::run_real_accelerate(&arguments[1..], &environment),
-        Err(error) => {
-            let _ = error.print();
-            if error.use_stderr() { exit::USAGE } else { exit::SUCCESS }
+        Err(error) if error.use_stderr() => {
+            masking::enable(&arguments);
+            Reporter::default().print(&error.render().ansi().to_string());
+            exit::USAGE
         }
+        Err(help) => Reporter::default().answer(&help.render().ansi().to_string(), exit::SUCCESS),
     }
 }
 
@@ -66,7 +74,7 @@ fn trace(filter: Option<String>) {
     match filter.map(|filter| filter.parse::<Targets>()) {
         None => {}
         Some(Ok(targets)) => {
-            let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr);
+            let lines = tracing_subscriber::fmt::layer().with_writer(|| masking::MaskedStderr);
             tracing_subscriber::registry().with(lines.log_internal_errors(false)).with(targets).init();
         }
         Some(Err(error)) => {

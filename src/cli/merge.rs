@@ -12,14 +12,18 @@ use crate::model::finding::{Finding, codes};
 use crate::model::mask;
 use crate::model::source::{Source, Sourced};
 use crate::request::{
-    Backend, Binding, CheckOptions, ConfigFile, Logging, Mode, NodeRange, ProgramName, RendezvousOptions,
-    Reporting, Request, Shape, Supervision, Workers,
+    Backend, Binding, CheckOptions, ConfigFile, Logging, Mode, NodeRange, OnHang, ProgramName,
+    RendezvousOptions, Reporting, Request, Shape, Supervision, Workers,
 };
 
 codes! {
     /// A torchrun flag and an accelerate flag give different values for the same setting, such as
     /// `--nproc-per-node 4` with `--num_processes 2`. Keep one of them.
     CONFLICTING_OPTIONS = "conflicting-options", Config, Usage;
+
+    /// `--hang-timeout 0` turns off the detection of hangs, so `--on-hang kill` never ends the job. Give a
+    /// timeout that is longer than the job's longest time without output, or remove `--on-hang kill`.
+    ON_HANG_IGNORED = "on-hang-ignored", Config, Job;
 }
 
 const PROBE_TIMEOUT: Duration = Duration::from_secs(60);
@@ -73,6 +77,10 @@ impl JobArguments {
         self.options.verbose.is_some()
     }
 
+    pub fn is_dry_run(&self) -> bool {
+        self.mode == Mode::DryRun
+    }
+
     /// The config to read. `default` finds accelerate's default config.
     pub fn config_file(&self, default: impl FnOnce() -> Option<std::path::PathBuf>) -> Option<ConfigFile> {
         if let Some(path) = value(&self.options.config_file) {
@@ -103,6 +111,7 @@ impl JobArguments {
         let rendezvous = self.rendezvous(&settings, &mut merger);
         findings.extend(merger.0);
         findings.extend(unsupported::findings(options));
+        findings.extend(self.ignored_on_hang());
 
         let request = Request {
             mode: self.mode,
@@ -247,6 +256,16 @@ impl JobArguments {
             hang_timeout: value(&options.hang_timeout).or(Some(HANG_TIMEOUT)).filter(|time| !time.is_zero()),
             on_hang: value(&options.on_hang).unwrap_or_default(),
         }
+    }
+
+    fn ignored_on_hang(&self) -> Option<Finding> {
+        let timeout = self.options.hang_timeout.as_ref().filter(|timeout| timeout.value.is_zero())?;
+        let is_kill = value(&self.options.on_hang) == Some(OnHang::Kill);
+        let warning = ON_HANG_IGNORED.warning(
+            "`--on-hang kill` has no effect, because `--hang-timeout 0` turns off the detection of hangs",
+            "give a time, such as `--hang-timeout 10m`, or remove `--on-hang kill`",
+        );
+        is_kill.then(|| warning.about(&timeout.source))
     }
 
     fn logging(&self) -> Logging {

@@ -128,7 +128,7 @@ options! {
     "Checks" {
         /// Run the checks and show each worker's command and variables, without starting the job
         dry_run: (), Gpulaunch;
-        /// Do not refuse the job for this finding; may be repeated [variable: GPULAUNCH_ALLOW]
+        /// Do not refuse the job or warn for this finding; may be repeated [variable: GPULAUNCH_ALLOW]
         allow: BTreeSet<String> as "CODE", Gpulaunch;
         /// Refuse the job on warnings too
         strict: (), Gpulaunch;

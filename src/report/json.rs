@@ -5,7 +5,7 @@ use serde_json::{Map, Value, json};
 
 use super::findings::without_colour;
 use super::record::Record;
-use super::{failure, nodes, overview};
+use super::{failure, masking, nodes, overview};
 use crate::checks::Case;
 use crate::facts::gpu::Gpus;
 use crate::model::environment::Variables;
@@ -55,7 +55,9 @@ pub fn diagnosis(logs: &[(String, Option<Failure>)]) -> String {
 
 fn document(fields: impl IntoIterator<Item = (&'static str, Value)>) -> String {
     let fields = [("schema", json!(SCHEMA))].into_iter().chain(fields);
-    format!("{:#}\n", Value::Object(fields.map(|(name, value)| (name.to_owned(), value)).collect()))
+    let mut document = Value::Object(fields.map(|(name, value)| (name.to_owned(), value)).collect());
+    masking::json(&mut document);
+    format!("{document:#}\n")
 }
 
 fn preflight_fields(record: Record<'_>) -> [(&'static str, Value); 7] {
@@ -106,7 +108,7 @@ fn worker(worker: &Worker) -> Value {
         "gpu": worker.gpu,
         "cpus": worker.cpus,
         "executable": worker.executable.to_string_lossy(),
-        "command": worker.command.iter().map(|word| word.to_string_lossy()).collect::<Vec<_>>(),
+        "command": masking::arguments(&worker.command).iter().map(|word| word.to_string_lossy()).collect::<Vec<_>>(),
         "variables": values(&worker.variables),
     })
 }

@@ -7,6 +7,7 @@ pub mod github;
 pub mod json;
 mod junit;
 pub mod manual;
+pub mod masking;
 pub mod nodes;
 pub mod notices;
 mod overview;
@@ -14,6 +15,7 @@ pub mod plan;
 mod record;
 mod reporter;
 pub mod stacks;
+mod stdout;
 
 #[cfg(fuzzing)]
 pub use self::findings::without_colour;
@@ -25,6 +27,9 @@ use crate::text::{join, printable};
 
 /// The output of `check` or `--dry-run`.
 pub fn answer(record: Record<'_>, mode: Mode, format: Format) -> String {
+    // Before formatting, because each format escapes text in its own way.
+    let findings = &Vec::from_iter(record.findings.iter().map(masking::finding));
+    let record = Record { findings, ..record };
     match (format, mode) {
         (Format::Text, Mode::Check) => overview::text(record),
         (Format::Text, _) => plan::dry_run(record),

@@ -73,7 +73,7 @@ pub fn dry_run(record: Record<'_>) -> String {
         } else {
             String::new()
         };
-        text += &format!("  {name}={}{source}\n", printable(&shell_word(&given.value)));
+        text += &format!("  {name}={}{source}\n", shell_word(&given.value));
     }
     let guard = if case.request.supervision.guard { ", and the guard in front of PYTHONPATH" } else { "" };
     text += &format!("  {DIMMED}# made at the launch: TORCHELASTIC_ERROR_FILE{guard}{DIMMED:#}\n");
@@ -82,7 +82,7 @@ pub fn dry_run(record: Record<'_>) -> String {
         let cpus = worker.cpus.as_ref().map(|_| format!(", on CPUs {}", ranges(cpus))).unwrap_or_default();
         let own = worker.variables.iter().filter(|(name, _)| !shared.contains_key(*name));
         let own: String = own.map(|(name, given)| format!("{name}={} ", shell_word(&given.value))).collect();
-        let command = printable(&format!("{own}{}", shell_line(&worker.command)));
+        let command = own + &shell_line(&worker.command);
         text += &format!("\n{HEADING}rank {}{HEADING:#}{cpus}\n  {command}\n", worker.rank);
     }
     text

@@ -5,14 +5,14 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anstream::{AutoStream, ColorChoice};
 
-use super::findings;
+use super::{findings, masking, stdout};
 use crate::model::exit;
 use crate::model::finding::{Finding, FindingPolicy};
 
 type Redirect = Option<Box<dyn Fn(&str) + Send>>;
 
-/// Applies `--allow`, `--strict`, `--quiet` and colour, and handles write errors. Any thread can use
-/// any clone at any time.
+/// Applies `--allow`, `--strict`, `--quiet` and colour, masks secrets, and handles write errors. Any thread
+/// can use any clone at any time.
 #[derive(Clone, Default)]
 pub struct Reporter {
     policy: Arc<FindingPolicy>,
@@ -62,7 +62,7 @@ impl Reporter {
 
     /// Prints to stderr. A write error is ignored, because there is no other place to report it.
     pub fn print(&self, text: &str) {
-        let text = styled(text, AutoStream::choice(&io::stderr()));
+        let text = masking::text(&styled(text, AutoStream::choice(&io::stderr())));
         match &*lock(&self.redirect) {
             Some(write) => write(&text),
             None => drop(io::stderr().write_all(text.as_bytes())),
@@ -70,11 +70,12 @@ impl Reporter {
     }
 
     /// Prints the result of a command to stdout, and returns the command's exit code. A result that
-    /// could not be written is a failure, unless the reader closed the pipe, as `head` does.
+    /// could not be written is a failure, unless the reader closed the pipe, as `head` does. The text
+    /// is not masked here, because that could break its format.
     #[must_use]
     pub fn answer(&self, text: &str, exit_code: u8) -> u8 {
         let text = styled(text, AutoStream::choice(&io::stdout()));
-        match io::stdout().write_all(text.as_bytes()).and_then(|()| io::stdout().flush()) {
+        match stdout::write(&text) {
             Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
                 self.error(&format!("cannot write to standard output: {error}"));
                 exit_code.max(exit::FAILURE)

@@ -11,6 +11,7 @@ use crate::accelerate;
 use crate::model::environment::Environment;
 use crate::model::finding::FindingPolicy;
 use crate::model::source::{Source, Sourced};
+use crate::text::secrets::masked_arguments;
 use crate::text::shell_line;
 
 /// More workers than this on one node must be a mistake.
@@ -40,8 +41,8 @@ pub struct Request {
 }
 
 impl Request {
-    /// Our command line with one more option. It keeps the name `torchrun` or `accelerate`, because the
-    /// defaults depend on that name.
+    /// Our command line with one more option, and with its secrets masked. It keeps the name `torchrun` or
+    /// `accelerate`, because the defaults depend on that name.
     pub fn command_line_with(&self, option: &str) -> String {
         let first = self.arguments.first().and_then(|word| word.to_str());
         let (command, skipped) = match (self.program_name, first) {
@@ -50,7 +51,7 @@ impl Request {
             (ProgramName::Gpulaunch, Some("check")) => ("gpulaunch check", 1),
             (ProgramName::Gpulaunch, _) => ("gpulaunch", usize::from(first == Some("launch"))),
         };
-        format!("{command} {option} {}", shell_line(&self.arguments[skipped..]))
+        format!("{command} {option} {}", shell_line(masked_arguments(&self.arguments[skipped..])))
     }
 }
 

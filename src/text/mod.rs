@@ -1,9 +1,12 @@
 //! Text formatting that many messages share.
 
+pub mod secrets;
+mod shell;
 pub mod template;
 
-use std::ffi::OsStr;
 use std::fmt::Display;
+
+pub use self::shell::{shell_line, shell_word};
 
 /// "1 GPU", "2 GPUs".
 pub fn count<N: Display>(number: N, noun: &str) -> String {
@@ -48,21 +51,6 @@ pub fn numbered(noun: &str, numbers: impl IntoIterator<Item = u32>) -> String {
     format!("{noun}{ending} {list}")
 }
 
-/// Quotes one word for a shell, if it needs quotes.
-pub fn shell_word(word: impl AsRef<OsStr>) -> String {
-    let word = word.as_ref().to_string_lossy();
-    let is_plain = |c: char| c.is_ascii_alphanumeric() || "_-+=,./:@%".contains(c);
-    if !word.is_empty() && word.chars().all(is_plain) {
-        word.into_owned()
-    } else {
-        format!("'{}'", word.replace('\'', r"'\''"))
-    }
-}
-
-pub fn shell_line<W: AsRef<OsStr>>(words: impl IntoIterator<Item = W>) -> String {
-    join(words.into_iter().map(shell_word), " ")
-}
-
 /// Escapes control characters, so that text from a file, a log or another host cannot send commands to a
 /// terminal or start a new line.
 pub fn printable(text: &str) -> String {
@@ -95,13 +83,6 @@ mod tests {
     #[test]
     fn a_noun_is_plural_for_several_different_numbers() {
         assert_eq!([numbered("rank", [13, 13]), numbered("GPU", [1, 0])], ["rank 13", "GPUs 0-1"]);
-    }
-
-    #[test]
-    fn a_shell_reads_quoted_words_unchanged() {
-        let words = ["plain-1,2", "", "a b", "it's", "$HOME", "`x`", "a\nb", "*"];
-        assert_eq!(shlex::split(&shell_line(words)).unwrap(), words);
-        assert_eq!(shell_word("--lr=0.1"), "--lr=0.1");
     }
 
     #[test]

@@ -12,7 +12,7 @@ use crate::model::environment::Environment;
 use crate::model::exit;
 use crate::report::Reporter;
 use crate::request::Request;
-use crate::text::{printable, shell_word};
+use crate::text::shell_word;
 
 const NAMES: [&str; 3] = ["torchrun", "accelerate", "accelerate-launch"];
 
@@ -32,7 +32,7 @@ pub fn make(directory: &Path) -> Result<String, String> {
         let _ = fs::remove_file(link);
         symlink(&binary, link).map_err(failed)?;
     }
-    let directory = printable(&shell_word(std::path::absolute(directory).map_err(failed)?));
+    let directory = shell_word(std::path::absolute(directory).map_err(failed)?);
     Ok(format!("# Put the links before the real tools:\nexport PATH={directory}:\"$PATH\"\n"))
 }
 

@@ -101,3 +101,9 @@ def test_shims_replace_their_own_links_and_nothing_else(box, shims):
 def test_the_largest_counts_do_not_crash_or_hang(box, options, code):
     result = box.run(*options.split(), "--", "true")
     assert result.returncode == code, result.stderr
+
+
+def test_on_hang_kill_without_a_timeout_draws_a_warning(box):
+    assert box.check("--cpu", "--on-hang=kill", "--hang-timeout=0")["codes"] == ["on-hang-ignored"]
+    for flags in [["--on-hang=kill"], ["--hang-timeout=0"], ["--on-hang=kill", "--hang-timeout=1"]]:
+        assert box.check("--cpu", *flags)["codes"] == []

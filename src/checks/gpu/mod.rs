@@ -10,10 +10,14 @@ mod selection;
 
 use self::problem::to_findings;
 use crate::checks::case::Case;
+use crate::checks::machine::proc_is_missing;
 use crate::facts::gpu::{Device, Gpus};
 use crate::model::finding::Finding;
 
-pub const CHECKS: &[super::Check] = &[|case| if case.plan.on_gpus { all(case) } else { Vec::new() }];
+pub const CHECKS: &[super::Check] = &[|case| {
+    // Without /proc no probe can start, and another finding names that cause.
+    if case.plan.on_gpus && !proc_is_missing(case) { all(case) } else { Vec::new() }
+}];
 
 fn all(case: Case<'_>) -> Vec<Finding> {
     let (gpus, used) = (&case.facts.gpus, selection::used_devices(case));

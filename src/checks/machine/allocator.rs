@@ -1,9 +1,9 @@
 //! The settings of torch's allocator, which torch reads only at its first CUDA call.
 
-use super::common::{error_if, on_gpus_only, shell_quoted, uses_torch};
+use super::common::{error_if, on_gpus_only, uses_torch};
 use crate::checks::case::Case;
 use crate::model::finding::{Finding, codes};
-use crate::text::{join, nearest, printable};
+use crate::text::{join, nearest, printable, shell_word};
 
 codes! {
     /// torch cannot parse `PYTORCH_CUDA_ALLOC_CONF` or `PYTORCH_ALLOC_CONF`, and fails or aborts at its first
@@ -78,10 +78,10 @@ pub fn settings(case: Case<'_>) -> Vec<Finding> {
         ),
     };
     let hint = match corrected(&settings.value) {
-        Some(corrected) => format!("`export {name}={}`", shell_quoted(corrected)),
+        Some(corrected) => format!("`export {name}={}`", shell_word(corrected)),
         None => format!("correct or remove that setting, or `unset {name}`"),
     };
-    let message = format!("torch rejects {name}={}: {}", shell_quoted(&settings.value), printable(&problem));
+    let message = format!("torch rejects {name}={}: {}", shell_word(&settings.value), printable(&problem));
     vec![
         INVALID
             .at(on_gpus_only(case, error_if(would_read_it && is_certain)), message, hint)

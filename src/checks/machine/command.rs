@@ -2,13 +2,13 @@
 
 use std::path::Path;
 
-use super::common::{runs_here, shell_quoted};
+use super::common::runs_here;
 use crate::checks::case::Case;
 use crate::facts::program::CommandError;
 use crate::model::finding::{Finding, codes};
 use crate::model::source::Source;
 use crate::request::Request;
-use crate::text::{nearest, printable};
+use crate::text::{nearest, printable, shell_word};
 
 const SUBCOMMANDS: [&str; 6] = ["check", "diagnose", "explain", "shims", "completions", "man"];
 
@@ -74,7 +74,7 @@ fn is_in_project_files(error: &CommandError) -> bool {
 
 fn finding(error: &CommandError) -> Finding {
     let suggestion = |instead: Option<&Path>, otherwise: &str| {
-        instead.map_or(otherwise.to_owned(), |instead| format!("did you mean `{}`?", shell_quoted(instead)))
+        instead.map_or(otherwise.to_owned(), |instead| format!("did you mean `{}`?", shell_word(instead)))
     };
     match error {
         CommandError::NoCommand { name, instead } => {
@@ -91,7 +91,7 @@ fn finding(error: &CommandError) -> Finding {
                 _ => ("is not on PATH", "activate the environment that has it, or give its full path"),
             };
             COMMAND_NOT_FOUND.error(
-                format!("the command `{}` {problem}", shell_quoted(name)),
+                format!("the command `{}` {problem}", shell_word(name)),
                 suggestion(instead.as_deref(), otherwise),
             )
         }
@@ -101,48 +101,46 @@ fn finding(error: &CommandError) -> Finding {
         ),
         CommandError::NoPythonExec(name) => PYTHON_NOT_FOUND
             .error(
-                format!("PYTHON_EXEC names `{}`, which cannot be run", shell_quoted(name)),
+                format!("PYTHON_EXEC names `{}`, which cannot be run", shell_word(name)),
                 "correct it, or `unset PYTHON_EXEC`",
             )
             .about(&Source::variable("PYTHON_EXEC")),
-        CommandError::Directory(path) => COMMAND_NOT_EXECUTABLE.error(
-            format!("`{}` is a directory", shell_quoted(path)),
-            "name the program or script inside it",
-        ),
+        CommandError::Directory(path) => COMMAND_NOT_EXECUTABLE
+            .error(format!("`{}` is a directory", shell_word(path)), "name the program or script inside it"),
         CommandError::NoPermission(path) => COMMAND_NOT_EXECUTABLE.error(
-            format!("`{}` is not executable", shell_quoted(path)),
-            format!("run `chmod +x {}`", shell_quoted(path)),
+            format!("`{}` is not executable", shell_word(path)),
+            format!("run `chmod +x {}`", shell_word(path)),
         ),
         CommandError::NoInterpreter { script, interpreter } if interpreter.ends_with('\r') => {
             COMMAND_NOT_EXECUTABLE.error(
-                format!("`{}` has Windows line endings, which break its `#!` line", shell_quoted(script)),
-                format!(r"run `sed -i 's/\r$//' {}`", shell_quoted(script)),
+                format!("`{}` has Windows line endings, which break its `#!` line", shell_word(script)),
+                format!(r"run `sed -i 's/\r$//' {}`", shell_word(script)),
             )
         }
         CommandError::NoInterpreter { script, interpreter } => COMMAND_NOT_EXECUTABLE.error(
             format!(
                 "the `#!` line of `{}` names `{}`, which was not found",
-                shell_quoted(script),
+                shell_word(script),
                 printable(interpreter)
             ),
             "correct that line, or reinstall the package if its environment was moved",
         ),
         CommandError::NoScript { path, instead } => SCRIPT_NOT_FOUND.error(
-            format!("the script `{}` does not exist", shell_quoted(path)),
+            format!("the script `{}` does not exist", shell_word(path)),
             suggestion(
                 instead.as_deref(),
                 "check the path against the working directory; a module needs `-m`",
             ),
         ),
         CommandError::FileAsModule(name) => SCRIPT_NOT_FOUND.error(
-            format!("`-m` takes a module name, but `{}` is a file name", shell_quoted(name)),
+            format!("`-m` takes a module name, but `{}` is a file name", shell_word(name)),
             format!(
                 "remove `-m`, or write `-m {}`",
-                shell_quoted(name.trim_start_matches("./").trim_end_matches(".py").replace('/', "."))
+                shell_word(name.trim_start_matches("./").trim_end_matches(".py").replace('/', "."))
             ),
         ),
         CommandError::Notebook(path) => TARGET_IS_NOTEBOOK.error(
-            format!("`{}` is a notebook, which Python cannot run", shell_quoted(path)),
+            format!("`{}` is a notebook, which Python cannot run", shell_word(path)),
             "inside it, use `from gpulaunch import notebook_launcher` and `notebook_launcher(train)`",
         ),
     }

@@ -3,7 +3,6 @@
 use crate::checks::case::Case;
 use crate::model::finding::Severity;
 use crate::placer::Role;
-use crate::text::{printable, shell_word};
 
 /// Whether the workers would run on this host, so that this host's facts apply to them.
 pub fn runs_here(case: Case<'_>) -> bool {
@@ -26,9 +25,4 @@ pub fn error_if(is_certain: bool) -> Severity {
 /// A problem that affects only CUDA or NCCL is only a note for a job on CPUs.
 pub fn on_gpus_only(case: Case<'_>, severity: Severity) -> Severity {
     if case.plan.on_gpus { severity } else { Severity::Note }
-}
-
-/// A path or a value as it would be typed in a shell.
-pub fn shell_quoted(word: impl AsRef<std::ffi::OsStr>) -> String {
-    printable(&shell_word(word))
 }

@@ -1,8 +1,9 @@
 //! DeepSpeed's JSON file.
 
-use super::common::{error_if, runs_here, shell_quoted, uses_torch};
+use super::common::{error_if, runs_here, uses_torch};
 use crate::checks::case::Case;
 use crate::model::finding::{Finding, codes};
+use crate::text::shell_word;
 
 codes! {
     /// The DeepSpeed file that the config or the command line names does not exist, or is not valid JSON.
@@ -28,6 +29,6 @@ pub fn file(case: Case<'_>) -> Vec<Finding> {
         None => ("does not exist".into(), "correct the path, or copy the file to this machine"),
     };
     let severity = error_if(!unusable.is_argument && (uses_torch(case) || case.facts.program.is_none()));
-    let message = format!("the DeepSpeed file `{}`, from {source}, {problem}", shell_quoted(path));
+    let message = format!("the DeepSpeed file `{}`, from {source}, {problem}", shell_word(path));
     vec![DEEPSPEED_FILE.at(severity, message, hint).about(source)]
 }

@@ -1,12 +1,12 @@
 //! Compares `NCCL_SOCKET_IFNAME` and `GLOO_SOCKET_IFNAME` with this host's interfaces. Their syntax differs.
 
-use super::common::{error_if, has_several_ranks, on_gpus_only, runs_here, shell_quoted, uses_torch};
+use super::common::{error_if, has_several_ranks, on_gpus_only, runs_here, uses_torch};
 use crate::checks::case::Case;
 use crate::facts::host::Interface;
 use crate::model::finding::{Finding, codes};
 use crate::model::source::Sourced;
 use crate::placer::{Role, is_loopback};
-use crate::text::{join, printable};
+use crate::text::{join, printable, shell_word};
 
 codes! {
     /// `NCCL_SOCKET_IFNAME` selects no interface of this host that is up and has an address, so NCCL cannot
@@ -36,7 +36,7 @@ impl<'a> Selection<'a> {
     }
 
     fn setting(&self) -> String {
-        format!("{}={}", self.name, shell_quoted(&self.text.value))
+        format!("{}={}", self.name, shell_word(&self.text.value))
     }
 
     fn usable(&self) -> impl Iterator<Item = &'a Interface> + use<'a> {
@@ -56,7 +56,7 @@ impl<'a> Selection<'a> {
             Some(best) => {
                 format!(
                     "`export {name}={}` (this host has {choices}), or `unset {name}`",
-                    shell_quoted(&best.name)
+                    shell_word(&best.name)
                 )
             }
             None => format!("`unset {name}`, and enable a network interface"),
@@ -120,10 +120,10 @@ fn gloo_problem(list: &str, interfaces: &[Interface]) -> Option<String> {
     list.split_terminator(',').find_map(|name| {
         match interfaces.iter().find(|interface| interface.name == name) {
             Some(interface) if interface.has_address => None,
-            Some(_) => Some(format!("names {}, which has no address", shell_quoted(name))),
+            Some(_) => Some(format!("names {}, which has no address", shell_word(name))),
             None => Some(format!(
                 "names {}, and this host has no interface of exactly that name",
-                shell_quoted(name)
+                shell_word(name)
             )),
         }
     })

@@ -10,13 +10,16 @@ mod interpreter;
 mod limits;
 mod nesting;
 mod port;
+mod proc;
 mod spelling;
 mod torch;
 mod values;
 
 pub use self::port::port_taken;
+pub(super) use self::proc::is_missing as proc_is_missing;
 
 pub const CHECKS: &[super::Check] = &[
+    proc::not_mounted,
     command::can_start,
     nesting::another_launcher,
     deepspeed::file,

@@ -1,12 +1,12 @@
 //! Compares the installed torch with the driver, the GPUs and the loader's search path.
 
-use super::common::{error_if, runs_here, shell_quoted, uses_torch};
+use super::common::{error_if, runs_here, uses_torch};
 use crate::checks::case::Case;
 use crate::facts::gpu::{Device, Versions};
 use crate::facts::program::{Build, InstalledTorch, Kernels, Python, ShadowedLibrary};
 use crate::model::finding::{Finding, Severity, codes};
 use crate::model::source::Source;
-use crate::text::{join, printable};
+use crate::text::{join, printable, shell_word};
 
 codes! {
     /// The job needs NVIDIA GPUs, but its torch was built for CPUs or for ROCm. It would fail with "Torch not
@@ -141,7 +141,7 @@ impl Installation<'_> {
     }
 
     fn name(&self) -> String {
-        format!("torch {} in `{}`", printable(&self.torch.version), shell_quoted(&self.torch.directory))
+        format!("torch {} in `{}`", printable(&self.torch.version), shell_word(&self.torch.directory))
     }
 }
 
@@ -155,7 +155,7 @@ fn reinstall(python: &Python, driver: &Versions, gpus: &[Device]) -> String {
         (12, 8..) => "cu128",
         (12, _) => "cu126",
     };
-    let python = shell_quoted(&python.path);
+    let python = shell_word(&python.path);
     format!(
         "run `{python} -m pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/{index}`"
     )
@@ -185,8 +185,8 @@ fn shadowing_directory(shadows: &[ShadowedLibrary]) -> Finding {
         Some((other, own)) => format!("{} ({} in place of {})", shadow.library, dotted(other), dotted(own)),
         None => shadow.library.clone(),
     };
-    let directory = join(shadows.first().map(|shadow| shell_quoted(&shadow.directory)), "");
-    let mut own: Vec<_> = shadows.iter().map(|shadow| shell_quoted(&shadow.wheel_directory)).collect();
+    let directory = join(shadows.first().map(|shadow| shell_word(&shadow.directory)), "");
+    let mut own: Vec<_> = shadows.iter().map(|shadow| shell_word(&shadow.wheel_directory)).collect();
     own.dedup();
     let finding = SHADOWED.warning(
         format!(

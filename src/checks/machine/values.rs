@@ -1,11 +1,11 @@
 //! Variables whose value is rejected or ignored by the library that reads them.
 
-use super::common::{error_if, on_gpus_only, shell_quoted, uses_torch};
+use super::common::{error_if, on_gpus_only, uses_torch};
 use crate::checks::case::Case;
 use crate::facts::gpu::{ORDER_VARIABLE, ORDERS};
 use crate::model::finding::{Finding, Severity, codes};
 use crate::model::source::Source;
-use crate::text::nearest;
+use crate::text::{nearest, shell_word};
 
 codes! {
     /// `CUDA_DEVICE_ORDER` must be exactly `PCI_BUS_ID` or `FASTEST_FIRST`. With any other value, including a
@@ -94,7 +94,7 @@ pub fn rejected(case: Case<'_>) -> Vec<Finding> {
         let value = case.request.environment.get(name).filter(|value| !rule.accepts(value))?;
         let (effect, better) = rule.advice(&value);
         let (message, hint) =
-            (format!("{name}={} {effect}", shell_quoted(&value)), format!("`export {name}={better}`"));
+            (format!("{name}={} {effect}", shell_word(&value)), format!("`export {name}={better}`"));
         Some(INVALID_VALUE.at(rule.severity(case), message, hint).about(&Source::variable(name)))
     };
     device_order(case).into_iter().chain(RULES.iter().filter_map(finding)).collect()
@@ -108,7 +108,7 @@ fn device_order(case: Case<'_>) -> Option<Finding> {
     let better = nearest(&order.value.to_ascii_uppercase(), ORDERS).unwrap_or(ORDERS[0]);
     let message = format!(
         "CUDA_DEVICE_ORDER={} is not an order that the driver knows, so it shows no GPU",
-        shell_quoted(&order.value)
+        shell_word(&order.value)
     );
     let hint = format!("`export CUDA_DEVICE_ORDER={better}`");
     Some(DEVICE_ORDER.at(on_gpus_only(case, Severity::Error), message, hint).about(&order.source))

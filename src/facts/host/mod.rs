@@ -23,6 +23,8 @@ use crate::sys::file_limit;
 #[derive(Clone, Debug, Default)]
 pub struct Host {
     pub name: String,
+    /// `/proc` is not mounted, or does not show this process.
+    pub lacks_proc: bool,
     /// The CPUs in the launcher's affinity mask.
     pub cpus: Vec<usize>,
     /// How many CPUs the whole machine has.
@@ -67,6 +69,7 @@ pub fn collect(request: &Request) -> Host {
     let selects_interfaces = request.environment.names().any(|name| name.ends_with("_SOCKET_IFNAME"));
     Host {
         name: name(),
+        lacks_proc: fs::read_link("/proc/self/exe").is_err(),
         online_cpus: online_cpus().unwrap_or(cpus.len()),
         physical_cores: topology::cores(sys, &cpus).len(),
         cpu_quota: std::thread::available_parallelism().ok().map(usize::from).filter(|n| *n < cpus.len()),
