@@ -57,3 +57,12 @@ def test_a_secret_is_masked_where_the_failure_report_cuts_a_line(box):
     relayed, report = result.stderr.split("gpulaunch: rank 0")
     assert "0123456789" * 4 in relayed
     assert "x ***" in report and "012345" not in report
+
+
+def test_the_logged_srun_line_is_masked(box):
+    box.write("bin/srun", '#!/bin/sh\necho "$@" > arguments\n', executable=True)
+    box.write("bin/scontrol", "#!/bin/sh\n", executable=True)
+    env = {"SLURM_JOB_ID": 17, "SLURM_JOB_NODELIST": "node[1-2]", "PATH": f"{box.path}/bin:/usr/bin:/bin"}
+    result = box.run("-v", "--", "true", "--password", "it's secret", "--token=abc", env=env)
+    assert "true --password '***' --token=***" in result.stderr
+    assert "true --password it's secret --token=abc" in (box.path / "arguments").read_text()
