@@ -18,6 +18,9 @@ pub fn print(notice: &Notice, reporter: &Reporter) {
             return reporter.print(&line(&format!("killing {ranks}{}", reason.unwrap_or_default())));
         }
         Notice::LogsAt(directory) => format!("logs are in {}", printable(&directory.to_string_lossy())),
+        Notice::NoOutputLogged => {
+            "`--log-dir` by itself saves no output; add `--tee 3` to save stdout and stderr there".to_owned()
+        }
         Notice::Signalled(Signal::SIGINT) => {
             "got SIGINT, so the workers are being stopped; a second Ctrl-C kills them".to_owned()
         }

@@ -147,8 +147,9 @@ impl<'a> RunningAttempt<'a> {
                 }
                 KeeperReport::PreviousAttemptRemains => return Err(findings::previous_attempt_remains()),
                 // These are late reports about the previous attempt.
-                KeeperReport::Exited { .. } | KeeperReport::Empty if self.pids.is_empty() => {}
+                _ if self.pids.is_empty() => {}
                 KeeperReport::Exited { index, exit } => events.push(self.record(index, exit)),
+                KeeperReport::Loggers { are_busy } => events.push(MachineEvent::Loggers { are_busy }),
                 KeeperReport::Empty => events.push(MachineEvent::Empty),
             }
         }
@@ -182,6 +183,10 @@ impl<'a> RunningAttempt<'a> {
             match action {
                 MachineAction::Stop(signal) => self.keeper.send(&KeeperCommand::Stop(signal as i32)),
                 MachineAction::Forward(signal) => self.keeper.send(&KeeperCommand::Forward(signal as i32)),
+                MachineAction::WatchLoggers => {
+                    self.relay.allow_final_output();
+                    self.keeper.send(&KeeperCommand::WatchLoggers);
+                }
                 MachineAction::StopLeftovers => {
                     self.relay.allow_final_output();
                     self.keeper.send(&KeeperCommand::StopLeftovers);

@@ -19,10 +19,12 @@ codes! {
     NO_RESOURCES = "no-resources", Host, Node;
 
     /// The directory or a file for `--log-dir`, `--redirects` or `--tee` could not be created.
-    /// Name a directory that you may write to. A full disk is only a warning: see `output-lost`.
+    /// Name a directory that you may write to. A full disk is only a warning, and so is any such
+    /// error at a restart: see `output-lost`.
     LOGS_UNWRITABLE = "logs-unwritable", Host, Job;
 
     /// A write to a log file, or to gpulaunch's own output, failed: most often the disk or the quota is full.
+    /// At a restart, it can also mean that the new log files could not be created.
     /// The job continues, and what cannot be written is dropped. Writing resumes when there is room.
     OUTPUT_LOST = "output-lost", Host, Node;
 
@@ -66,6 +68,7 @@ pub fn output_lost(path: &Path, error: &io::Error) -> Finding {
     let hint = match error.kind() {
         ErrorKind::StorageFull | ErrorKind::QuotaExceeded => "make room on that disk",
         ErrorKind::FileTooLarge => "raise the limit on a file's size (`ulimit -f`)",
+        ErrorKind::ReadOnlyFilesystem | ErrorKind::PermissionDenied => "make that directory writable again",
         _ => "check that its terminal or file system is still available",
     };
     OUTPUT_LOST.warning(

@@ -6,6 +6,7 @@
 mod attempt;
 mod findings;
 mod handle;
+mod init;
 mod keeper;
 mod machine;
 mod output;
@@ -15,7 +16,6 @@ use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::Signal;
 
 use self::attempt::RunningAttempt;
@@ -35,7 +35,7 @@ use crate::sys::file_limit;
 /// After a signal to stop, the launcher exits if the reader of its output reads nothing for this long.
 const READER_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Call this first in `main`.
+/// Call this first in `main`, before any thread is started.
 ///
 /// From here on, except in [`Supervisor::run`] and [`Supervisor::idle`], SIGTERM, SIGINT, SIGQUIT and
 /// SIGHUP end the process at once with 128 + n, whatever it is waiting for, and SIGUSR1 and SIGUSR2 are
@@ -43,6 +43,8 @@ const READER_TIMEOUT: Duration = Duration::from_secs(2);
 /// is blocked.
 pub fn prepare_process() {
     signals::prepare();
+    // SAFETY: no thread has been started yet.
+    unsafe { init::fork_if_pid_1() };
     file_limit::raise();
 }
 
@@ -60,6 +62,8 @@ pub struct SupervisorSettings {
 pub enum Notice {
     /// The log files of this run are under this directory.
     LogsAt(PathBuf),
+    /// `--log-dir` was given, but no option sends output there.
+    NoOutputLogged,
     /// All workers have started.
     Started,
     /// The first rank has failed, and the others are being stopped.
@@ -120,9 +124,7 @@ impl Supervisor {
         while signals_received.is_empty()
             && self.mailbox.take(|message| *message == LoopMessage::Wake).is_empty()
         {
-            let mut waits =
-                [listener.as_fd(), self.mailbox.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
-            let _ = poll(&mut waits, PollTimeout::NONE);
+            self.outputs.relay_leftovers([listener.as_fd(), self.mailbox.as_fd()]);
             for ReceivedSignal { signal, .. } in listener.take() {
                 match signal {
                     Signal::SIGTSTP => listener.suspend(),
@@ -173,9 +175,13 @@ impl Drop for Supervisor {
         let failed_elsewhere =
             |attempt| !self.mailbox.take(|message| *message == LoopMessage::Stop { attempt }).is_empty();
         if self.finished.is_some_and(|attempt| !failed_elsewhere(attempt)) {
-            self.keeper.release();
+            self.keeper.release(self.outputs.hand_over_leftovers());
+        } else {
+            self.keeper.shut_down();
+            self.outputs.close_leftovers();
         }
-        self.keeper.shut_down();
         self.outputs.flush(self.stop_signal.map(|_| READER_TIMEOUT));
+        // A keeper that was released starts to relay only now, so that the output stays in order.
+        self.keeper.shut_down();
     }
 }

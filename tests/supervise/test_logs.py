@@ -125,3 +125,20 @@ def test_a_full_log_disk_warns_once_and_the_job_continues(box, room):
     result = box.run(*job.unshare("--mount"), *mounted, *flags, "--", "seq", 100_000, program="unshare")
     assert (result.returncode, result.stdout.count("\n")) == (0, 200_000), result.stderr
     assert result.stderr.count("output-lost") == 1
+
+
+def test_a_log_dir_that_turns_read_only_warns_at_the_restart(box):
+    (box.path / "disk").mkdir()
+    mounted = ["sh", "-c", 'mount -t tmpfs none disk && exec "$@"', "sh", BINARY]
+    flags = [*job.options(1), "--log-dir", "disk", "--max-restarts", 1]
+    worker = ["sh", "-c", "[ $TORCHELASTIC_RESTART_COUNT = 1 ] || { mount -o remount,ro,bind disk; exit 1; }"]
+    result = box.run(*job.unshare("--mount"), *mounted, *flags, "--", *worker, program="unshare")
+    assert result.returncode == 0, result.stderr
+    assert result.stderr.count("output-lost") == 1 and "Read-only file system" in result.stderr
+
+
+def test_a_log_dir_by_itself_has_torchruns_directories_and_claims_no_logs(box):
+    result = box.run(*job.options(1), "--log-dir", "logs", "--", *SPEAK)
+    (run,) = (box.path / "logs").iterdir()
+    assert sorted(str(path.relative_to(run)) for path in run.rglob("*")) == ["attempt_0", "attempt_0/0"]
+    assert "logs are in" not in result.stderr and "add `--tee 3`" in result.stderr

@@ -72,6 +72,40 @@ def test_as_pid_1_sigterm_is_handled(box):
     assert job.finish(container).returncode == 143
 
 
+def test_as_pid_1_orphans_from_outside_are_reaped(box):
+    worker = job.script(box, "ready(); wait_for('go'); sys.exit(7)")
+    flags = job.unshare("--pid", "--fork", "--mount-proc")
+    container = box.start(*flags, BINARY, *job.options(1), "--", *worker, program="unshare")
+    job.await_notes(box, "ready", ranks=1)
+    (init,) = psutil.Process(container.pid).children()
+    enter = ["nsenter", "--target", str(init.pid), "--user", "--pid", "--preserve-credentials"]
+    subprocess.run([*enter, "sh", "-c", "sleep 600 &"], env=box.env, check=True)
+    (orphan,) = wait_until(lambda: [child for child in init.children() if child.name() == "sleep"])
+    orphan.kill()
+    wait_until(lambda: not psutil.pid_exists(orphan.pid), "the orphan to be reaped")
+    box.write("go", "")
+    assert job.finish(container).returncode == 7
+
+
+@pytest.mark.parametrize("sender", ["terminal", "group", "process"])
+def test_as_pid_1_one_sigint_counts_once(box, sender):
+    worker = job.script(box, "record(signal.SIGINT, signal.SIGUSR1); ready(); wait_for('go')")
+    # Like a container's runtime, `unshare` must not act on the signal itself.
+    flags = ["--ignore-signal=INT", "unshare", *job.unshare("--pid", "--fork", "--mount-proc")]
+    terminal = job.Terminal(box, *flags, BINARY, *job.options(1), "--", *worker, program="env")
+    job.await_notes(box, "ready", ranks=1)
+    (init,) = psutil.Process(terminal.process.pid).children()
+    if sender == "terminal":
+        terminal.type("\x03")
+    else:
+        os.kill(-terminal.process.pid if sender == "group" else init.pid, signal.SIGINT)
+    job.await_notes(box, "got", ranks=1)
+    init.send_signal(signal.SIGUSR1)
+    assert job.await_notes(box, "got", ranks=1, count=2) == [["SIGINT", "SIGUSR1"]]
+    box.write("go", "")
+    assert terminal.finish() == 130
+
+
 def test_a_stopped_rank_is_resumed_to_get_sigterm_after_a_failure(box):
     body = """
         signal.signal(signal.SIGTERM, lambda *_: (note("got", "TERM"), os._exit(0)))
@@ -128,6 +162,43 @@ def test_a_daemon_of_a_successful_job_keeps_running_and_does_not_delay_the_exit(
     assert not job.is_gone(daemon)
     daemon.kill()
     assert (result.returncode, result.stdout) == (0, "done")
+
+
+UPLOAD = "(until [ -e go ]; do sleep 0.02; done; echo uploading; touch uploaded) &"
+
+
+def test_a_leftover_process_writes_to_the_terminal_after_the_launcher_has_exited(box):
+    # The shell keeps the terminal open, as a user's shell does.
+    script = '"$@"; echo exited $?; read line'
+    terminal = job.Terminal(
+        box, "-c", script, "sh", BINARY, *job.options(1), "--", "sh", "-c", UPLOAD, program="sh"
+    )
+    terminal.expect("exited 0")
+    box.write("go", "")
+    terminal.expect("uploading\r\n")
+    terminal.type("\n")
+    assert terminal.finish() == 0
+
+
+def test_a_leftover_process_writes_to_a_pipe_after_the_launcher_has_exited(box):
+    launcher = box.start(*job.options(1), "--", "sh", "-c", UPLOAD)
+    assert launcher.wait(timeout=60) == 0
+    box.write("go", "")
+    assert job.finish(launcher).stdout == "uploading\n"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("closed_by", ["the reader", "the keeper"])
+def test_a_leftover_process_survives_a_write_after_the_pipe_was_closed(box, closed_by):
+    launcher = box.start(
+        *job.options(1), "--", "sh", "-c", UPLOAD.replace("echo uploading;", "seq 200000 &&")
+    )
+    assert launcher.wait(timeout=60) == 0
+    if closed_by == "the keeper":
+        assert launcher.stdout.read() == ""
+    launcher.stdout.close()
+    box.write("go", "")
+    wait_until((box.path / "uploaded").exists, "the upload")
 
 
 def test_workers_inherit_no_blocked_or_ignored_signal(box):

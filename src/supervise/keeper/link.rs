@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use super::spawn::SpawnSpec;
 use crate::model::outcome::Status;
+use crate::supervise::output::StreamSpec;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum KeeperCommand {
@@ -29,11 +30,18 @@ pub enum KeeperCommand {
     Forward(i32),
     /// A signal for every process of the job.
     Broadcast(i32),
-    /// SIGTERM for the processes that remain after the ranks have exited.
+    /// The ranks have succeeded. Report when their loggers are no longer busy.
+    WatchLoggers,
+    /// SIGTERM for the processes that remain after the ranks have exited. Loggers are watched instead.
     StopLeftovers,
     /// SIGKILL for every process of the job, until none is left.
     Kill,
-    /// Exit, and kill nothing.
+    /// A stream to relay after `Release`. Sent with this many descriptors.
+    AddStream {
+        stream: StreamSpec,
+        descriptors: usize,
+    },
+    /// Kill nothing, and exit when the added streams have ended. Sent with the launcher's stdout and stderr.
     Release,
 }
 
@@ -52,6 +60,10 @@ pub enum KeeperReport {
     Exited {
         index: usize,
         exit: Exit,
+    },
+    /// Sent when the watch of the loggers starts, and then at each change.
+    Loggers {
+        are_busy: bool,
     },
     /// No process of the job is left. Sent once for each start.
     Empty,
@@ -98,7 +110,7 @@ impl KeeperLink {
     pub fn receive<T: DeserializeOwned>(&mut self) -> Option<Vec<T>> {
         let mut buffer = [0; 16 * 1024];
         let mut slices = [IoSliceMut::new(&mut buffer)];
-        let mut control = nix::cmsg_space!([RawFd; 2]);
+        let mut control = nix::cmsg_space!([RawFd; 3]);
         let socket = self.socket.as_raw_fd();
         let received =
             match recvmsg::<()>(socket, &mut slices, Some(&mut control), MsgFlags::MSG_CMSG_CLOEXEC) {

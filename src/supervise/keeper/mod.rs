@@ -5,6 +5,7 @@
 //! This file is the launcher's side of it.
 
 mod link;
+mod loggers;
 mod process;
 mod spawn;
 mod tree;
@@ -24,7 +25,7 @@ pub use self::link::{Exit, KeeperCommand, KeeperReport};
 pub use self::process::main;
 use self::spawn::SpawnSpec;
 pub use self::tree::signal_group;
-use super::output::WorkerIo;
+use super::output::{StreamSpec, WorkerIo};
 use crate::plan::Worker;
 
 pub const ARGUMENT: &str = "__keeper";
@@ -39,6 +40,8 @@ pub struct Keeper {
     is_lost: bool,
     /// It got `Kill`, and has not yet reported that all processes are gone.
     is_stuck: bool,
+    /// It was released with streams to relay, so it outlives the launcher.
+    keeps_relaying: bool,
 }
 
 impl Keeper {
@@ -56,7 +59,13 @@ impl Keeper {
         }
         let process =
             command.spawn().map_err(|error| io::Error::other(format!("cannot run {OWN_BINARY}: {error}")))?;
-        Ok(Self { process, link: KeeperLink::new(our_end), is_lost: false, is_stuck: false })
+        Ok(Self {
+            process,
+            link: KeeperLink::new(our_end),
+            is_lost: false,
+            is_stuck: false,
+            keeps_relaying: false,
+        })
     }
 
     /// Adds a worker for the next [`KeeperCommand::Start`]. Index 0 begins a new list.
@@ -88,15 +97,21 @@ impl Keeper {
         self.is_lost | matches!(self.process.try_wait(), Ok(Some(_)))
     }
 
-    /// Lets whatever the workers left running outlive the keeper.
-    pub fn release(&mut self) {
-        self.send(&KeeperCommand::Release);
+    /// Lets whatever the workers left running continue. After [`Self::shut_down`], the keeper relays `streams`.
+    pub fn release(&mut self, streams: Vec<(StreamSpec, Vec<BorrowedFd>)>) {
+        self.keeps_relaying = !streams.is_empty();
+        for (stream, descriptors) in streams {
+            let command = KeeperCommand::AddStream { stream, descriptors: descriptors.len() };
+            let _ = self.link.send(&command, &descriptors);
+        }
+        let _ = self.link.send(&KeeperCommand::Release, &[io::stdout().as_fd(), io::stderr().as_fd()]);
     }
 
-    /// Makes the keeper kill the remaining processes and exit. Waits for it, unless an earlier kill is stuck.
+    /// Makes the keeper kill the remaining processes and exit. Waits for it, unless an earlier kill is stuck
+    /// or it has streams to relay.
     pub fn shut_down(&mut self) {
         self.link.close();
-        if !self.is_stuck {
+        if !self.is_stuck && !self.keeps_relaying {
             let _ = self.process.wait();
         }
     }

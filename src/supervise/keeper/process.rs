@@ -1,24 +1,28 @@
 //! The keeper's own `main`: it carries out commands, reaps, and kills everything when the link closes.
 
 use std::ffi::CString;
+use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::time::{Duration, Instant, SystemTime};
 
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::poll::{PollFd, PollFlags, poll, ppoll};
 use nix::sys::prctl;
-use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signal::{SigHandler, SigSet, Signal, signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::sys::socket::{getsockopt, sockopt};
+use nix::unistd;
 
 use super::link::{Exit, KeeperCommand, KeeperLink, KeeperReport};
+use super::loggers::{Leftover, LoggerWatch};
 use super::spawn::{self, SpawnSpec};
 use super::tree::{self, Tree};
 use super::wrapper::{self, ProcessKind, WrappedProcess};
 use crate::model::exit;
 use crate::model::outcome::Status;
+use crate::supervise::output::{LeftoverRelay, StreamSpec};
 
 /// How long the keeper waits for killed processes if the launcher does not set the deadline.
 const KILL_TIMEOUT: Duration = Duration::from_secs(10);
@@ -33,13 +37,13 @@ pub fn main() -> u8 {
     let Ok(mut keeper) = KeeperProcess::new() else {
         return exit::FAILURE;
     };
-    if keeper.serve() == ExitReason::LinkClosed {
-        keeper.kill_and_wait();
+    match keeper.serve() {
+        ExitReason::LinkClosed => keeper.kill_and_wait(),
+        ExitReason::Released => drop(keeper.relay_leftovers()),
     }
     exit::SUCCESS
 }
 
-#[derive(PartialEq, Eq)]
 enum ExitReason {
     Released,
     LinkClosed,
@@ -54,6 +58,10 @@ struct KeeperProcess {
     /// Whether any process of the job is left.
     has_processes: bool,
     killing: bool,
+    logger_watch: Option<LoggerWatch>,
+    /// The streams to relay after the release, and their descriptors.
+    streams: Vec<StreamSpec>,
+    stream_descriptors: Vec<OwnedFd>,
 }
 
 struct Rank {
@@ -78,6 +86,9 @@ impl KeeperProcess {
             ranks: Vec::new(),
             has_processes: false,
             killing: false,
+            logger_watch: None,
+            streams: Vec::new(),
+            stream_descriptors: Vec::new(),
         })
     }
 
@@ -85,7 +96,9 @@ impl KeeperProcess {
         loop {
             let mut waits =
                 [self.link.as_fd(), self.children.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
-            let _ = poll(&mut waits, PollTimeout::NONE);
+            let next_sample = self.logger_watch.as_ref().map(|watch| watch.next_sample);
+            let timeout = next_sample.map(|at| at.saturating_duration_since(Instant::now()).into());
+            let _ = ppoll(&mut waits, timeout, None);
             let has_commands = waits[0].any() == Some(true);
             // Reap before any command, so that a rank that ended by itself is not recorded as stopped by us.
             self.reap();
@@ -103,6 +116,7 @@ impl KeeperProcess {
             if self.killing {
                 self.broadcast(Signal::SIGKILL);
             }
+            self.sample_loggers();
         }
     }
 
@@ -119,8 +133,15 @@ impl KeeperProcess {
             KeeperCommand::Stop(signal) => self.stop(signal.try_into().ok()?),
             KeeperCommand::Forward(signal) => self.forward(signal.try_into().ok()?),
             KeeperCommand::Broadcast(signal) => self.broadcast(signal.try_into().ok()?),
+            KeeperCommand::WatchLoggers => self.logger_watch = Some(LoggerWatch::new(true, Instant::now())),
             KeeperCommand::StopLeftovers => self.stop_leftovers(),
             KeeperCommand::Kill => self.killing = true,
+            KeeperCommand::AddStream { stream, descriptors } => {
+                self.streams.push(stream);
+                for _ in 0..descriptors {
+                    self.stream_descriptors.push(self.link.take_descriptor()?);
+                }
+            }
             KeeperCommand::Release => return Some(ExitReason::Released),
         }
         None
@@ -132,7 +153,7 @@ impl KeeperProcess {
         if self.has_processes {
             return KeeperReport::PreviousAttemptRemains;
         }
-        self.killing = false;
+        (self.killing, self.logger_watch) = (false, None);
         for (index, (launch, stdout, stderr)) in pending.into_iter().enumerate() {
             match launch.spawn(stdout, stderr) {
                 Ok(pid) => {
@@ -181,15 +202,44 @@ impl KeeperProcess {
         }
     }
 
-    fn stop_leftovers(&self) {
+    fn stop_leftovers(&mut self) {
         let tree = Tree::new();
-        for pid in if self.has_processes { tree.descendants() } else { Vec::new() } {
-            // A `tee` may still hold a rank's last lines, and ends by itself when its writers have ended.
-            if tree.process_with_children(pid).kind != ProcessKind::Filter {
+        for Leftover { pid, is_logger, .. } in if self.has_processes { tree.leftovers() } else { Vec::new() }
+        {
+            // These may still hold a rank's last lines, and end by themselves when their writers have ended.
+            if !is_logger && tree.process_with_children(pid).kind != ProcessKind::Filter {
                 tree::signal(pid, Signal::SIGTERM);
             }
             tree::signal(pid, Signal::SIGCONT);
         }
+        self.logger_watch = Some(LoggerWatch::new(false, Instant::now()));
+    }
+
+    fn sample_loggers(&mut self) {
+        self.logger_watch.take_if(|_| self.killing || !self.has_processes);
+        let Some(mut watch) = self.logger_watch.take_if(|watch| Instant::now() >= watch.next_sample) else {
+            return;
+        };
+        if let Some(are_busy) = watch.update(Tree::new().leftovers(), Instant::now()) {
+            self.report(&KeeperReport::Loggers { are_busy });
+        }
+        self.logger_watch = Some(watch).filter(LoggerWatch::is_needed);
+    }
+
+    /// Relays what the job left running, from the launcher's exit until the last stream has ended.
+    fn relay_leftovers(mut self) -> Option<()> {
+        if self.streams.is_empty() {
+            return None;
+        }
+        let consoles = [self.link.take_descriptor()?, self.link.take_descriptor()?];
+        // SAFETY: this installs no function. From now on the kernel reaps our children.
+        let _ = unsafe { signal(Signal::SIGCHLD, SigHandler::SigIgn) };
+        self.reap();
+        // We must not keep the caller's input open, or its file system mounted.
+        let _ = File::open("/dev/null").map(unistd::dup2_stdin);
+        let _ = unistd::chdir("/");
+        while self.link.receive::<KeeperCommand>().is_some() {}
+        LeftoverRelay::new(consoles, self.streams, self.stream_descriptors).ok().map(LeftoverRelay::run)
     }
 
     fn broadcast(&self, signal: Signal) {

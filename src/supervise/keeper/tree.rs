@@ -1,13 +1,16 @@
 //! The keeper's descendants, as /proc shows them.
 
 use std::cell::OnceCell;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fs;
+use std::os::unix::fs::FileTypeExt;
+use std::path::PathBuf;
 
 use nix::errno::Errno;
 use nix::sys::signal::{Signal, kill, killpg};
 use nix::unistd::Pid;
 
+use super::loggers::Leftover;
 use super::wrapper::{Process, ProcessKind};
 use crate::sys::proc::{self, Stat};
 
@@ -24,20 +27,52 @@ impl Tree {
     }
 
     pub fn descendants(&self) -> Vec<i32> {
-        let mut found = self.children(self.root).to_vec();
+        self.subtree(self.root).into_iter().skip(1).filter_map(self.to_process_id()).collect()
+    }
+
+    /// A sample of every descendant.
+    pub fn leftovers(&self) -> Vec<Leftover> {
+        let (all, inherited) = (self.subtree(self.root), descriptor_target(self.root, 0));
+        let reads_own_pipe = |&id: &i32| {
+            descriptor_target(id, 0) != inherited
+                && fs::metadata(format!("/proc/{id}/fd/0")).is_ok_and(|stdin| stdin.file_type().is_fifo())
+        };
+        let readers = all.iter().copied().filter(reads_own_pipe);
+        let loggers: HashSet<_> = readers.flat_map(|id| self.subtree(id)).collect();
+        let to_process_id = self.to_process_id();
+        let sample = |id| {
+            let status = ProcStatus::of(id);
+            let count = |name| status.field(name).parse::<u64>().unwrap_or(0);
+            Some(Leftover {
+                pid: to_process_id(id)?,
+                is_logger: loggers.contains(&id),
+                stdin: descriptor_target(id, 0),
+                stdout: descriptor_target(id, 1),
+                is_running: status.field("State:").starts_with(['R', 'D']),
+                context_switches: count("voluntary_ctxt_switches:") + count("nonvoluntary_ctxt_switches:"),
+            })
+        };
+        all.into_iter().skip(1).filter_map(sample).collect()
+    }
+
+    /// This id in /proc, and then those of its descendants.
+    fn subtree(&self, top: i32) -> Vec<i32> {
+        let mut found = vec![top];
         let mut next = 0;
-        while let Some(&pid) = found.get(next) {
-            found.extend(self.children(pid));
+        while let Some(&id) = found.get(next) {
+            found.extend(self.children(id));
             next += 1;
         }
-        if proc::is_our_namespace() {
-            return found;
-        }
-        let ids = |pid| -> Vec<i32> {
-            ProcStatus::of(pid).field("NSpid:").split_whitespace().filter_map(|id| id.parse().ok()).collect()
+        found
+    }
+
+    /// From an id in /proc to the id that we can send a signal to.
+    fn to_process_id(&self) -> impl Fn(i32) -> Option<i32> {
+        let ids = |id| -> Vec<i32> {
+            ProcStatus::of(id).field("NSpid:").split_whitespace().filter_map(|id| id.parse().ok()).collect()
         };
-        let our_depth = ids(self.root).len().checked_sub(1);
-        found.into_iter().filter_map(|pid| ids(pid).get(our_depth?).copied()).collect()
+        let our_depth = (!proc::is_our_namespace()).then(|| ids(self.root).len().checked_sub(1));
+        move |id| our_depth.map_or(Some(id), |depth| ids(id).get(depth?).copied())
     }
 
     /// The process, with its children if it is a wrapper.
@@ -52,7 +87,15 @@ impl Tree {
         );
         let children =
             if kind == ProcessKind::Wrapper && proc::is_our_namespace() { self.children(pid) } else { &[] };
-        let children = children.iter().map(|&child| self.process_with_children(child)).collect();
+        let with_kind = |&child: &i32| {
+            let process = self.process_with_children(child);
+            if reads_output_of(pid, child) {
+                Process { kind: ProcessKind::Filter, ..process }
+            } else {
+                process
+            }
+        };
+        let children = children.iter().map(with_kind).collect();
         Process { pid, kind, caught: mask("SigCgt:"), ignored: mask("SigIgn:"), children }
     }
 
@@ -72,6 +115,16 @@ impl Tree {
         }
         children
     }
+}
+
+/// Whether `reader` is the logger in the shell's `exec > >(logger)`.
+fn reads_output_of(shell: i32, reader: i32) -> bool {
+    let pipe = descriptor_target(reader, 0).filter(|target| target.to_string_lossy().starts_with("pipe:"));
+    pipe.is_some() && [1, 2].into_iter().any(|output| descriptor_target(shell, output) == pipe)
+}
+
+fn descriptor_target(id: i32, descriptor: u8) -> Option<PathBuf> {
+    fs::read_link(format!("/proc/{id}/fd/{descriptor}")).ok()
 }
 
 /// /proc/PID/status, which is empty for a process that is gone.

@@ -17,6 +17,8 @@ use crate::model::outcome::{Ending, Status};
 const GRACE: Duration = Duration::from_secs(30);
 /// For processes that outlive their ranks: enough for Python's resource tracker to free shared memory.
 const LEFTOVER_GRACE: Duration = Duration::from_millis(500);
+/// How long after the last rank's exit its loggers may be busy with its final output.
+const LOGGER_TIMEOUT: Duration = Duration::from_secs(10);
 /// A killed process can take many seconds to free pinned memory. After this time it counts as stuck.
 const KILL_TIMEOUT: Duration = Duration::from_secs(60);
 /// From this long after SIGKILL, one more Ctrl-C makes the launcher stop waiting for the process.
@@ -59,6 +61,10 @@ pub enum MachineEvent {
         rank: u32,
         status: Status,
     },
+    /// Whether the ranks' loggers, such as `tee`, are still working after the ranks have exited.
+    Loggers {
+        are_busy: bool,
+    },
     /// No descendant of any worker is left.
     Empty,
     Signal(ReceivedSignal),
@@ -77,7 +83,9 @@ pub enum MachineAction {
     Stop(Signal),
     /// Send this signal to each rank's own process.
     Forward(Signal),
-    /// Ask the processes that outlived their ranks to end.
+    /// Ask for [`MachineEvent::Loggers`].
+    WatchLoggers,
+    /// Ask the processes that outlived their ranks to end, except loggers, which are watched.
     StopLeftovers,
     /// SIGKILL for every process of the job.
     Kill,
@@ -88,9 +96,12 @@ pub enum MachineAction {
     Notify(Notice),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// The phases only follow each other in this order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum MachinePhase {
     Running,
+    /// Every rank has succeeded, and loggers may still hold their last lines.
+    Draining,
     /// SIGQUIT came, and the workers must live until their stacks are taken.
     Quitting,
     Stopping,
@@ -105,6 +116,8 @@ pub struct Machine {
     phase: MachinePhase,
     /// When the phase times out.
     deadline: Option<Instant>,
+    /// Loggers cannot extend the wait for leftover processes beyond this.
+    logger_deadline: Option<Instant>,
     alive: Vec<u32>,
     ending: Option<Ending>,
     first_failure: Option<Status>,
@@ -123,6 +136,7 @@ impl Machine {
             policy,
             phase: if ranks.is_empty() { MachinePhase::Over } else { MachinePhase::Running },
             deadline: None,
+            logger_deadline: None,
             alive: ranks,
             ending: None,
             first_failure: None,
@@ -156,10 +170,15 @@ impl Machine {
                 }
             }
             MachineEvent::Exited { rank, status } => self.exited(rank, status, now),
+            MachineEvent::Loggers { are_busy } => self.loggers_changed(are_busy, now),
             MachineEvent::Empty if self.alive.is_empty() => self.enter(MachinePhase::Over, None, now),
             MachineEvent::Signal(received) => self.signalled(received, now),
             MachineEvent::End(ending) if self.phase == MachinePhase::Running => {
                 self.stop(ending, SIGTERM, now)
+            }
+            MachineEvent::End(ending) if self.phase == MachinePhase::Draining => {
+                self.ending = Some(ending);
+                self.stop_leftovers(now);
             }
             MachineEvent::StacksDone if self.phase == MachinePhase::Quitting => self.quit(now),
             MachineEvent::Tick if self.deadline().is_some_and(|deadline| now >= deadline) => {
@@ -179,13 +198,28 @@ impl Machine {
         }
         if self.alive.is_empty() {
             match self.phase {
-                MachinePhase::Running => self.enter(MachinePhase::Over, None, now),
-                MachinePhase::Quitting | MachinePhase::Stopping => {
-                    self.actions.push(MachineAction::StopLeftovers);
-                    self.enter(MachinePhase::StoppingLeftovers, Some(LEFTOVER_GRACE), now);
+                MachinePhase::Running => {
+                    self.actions.push(MachineAction::WatchLoggers);
+                    self.enter(MachinePhase::Draining, Some(LOGGER_TIMEOUT), now);
                 }
-                MachinePhase::StoppingLeftovers | MachinePhase::Killing | MachinePhase::Over => {}
+                MachinePhase::Quitting | MachinePhase::Stopping => self.stop_leftovers(now),
+                _ => {}
             }
+        }
+    }
+
+    fn stop_leftovers(&mut self, now: Instant) {
+        self.actions.push(MachineAction::StopLeftovers);
+        self.logger_deadline = Some(now + LOGGER_TIMEOUT);
+        self.enter(MachinePhase::StoppingLeftovers, Some(LEFTOVER_GRACE), now);
+    }
+
+    fn loggers_changed(&mut self, are_busy: bool, now: Instant) {
+        match self.phase {
+            MachinePhase::Draining if !are_busy => self.enter(MachinePhase::Over, None, now),
+            MachinePhase::StoppingLeftovers if are_busy => self.deadline = self.logger_deadline,
+            MachinePhase::StoppingLeftovers => self.deadline = self.deadline.min(Some(now + LEFTOVER_GRACE)),
+            _ => {}
         }
     }
 
@@ -228,6 +262,7 @@ impl Machine {
 
     fn stop_on_signal(&mut self, ReceivedSignal { signal, source }: ReceivedSignal, now: Instant) {
         let ending = Ending::Signalled(signal as i32);
+        let begins_shutdown = self.phase == MachinePhase::Running;
         match self.phase {
             MachinePhase::Running if signal == SIGQUIT && source != SignalSource::OtherLauncher => {
                 self.ending = Some(ending);
@@ -239,12 +274,14 @@ impl Machine {
             MachinePhase::Running | MachinePhase::Quitting => {
                 self.stop(ending, self.passed_on_as(signal), now)
             }
+            MachinePhase::Draining => self.enter(MachinePhase::Over, None, now),
             // A signal sent to every process of the job can end a worker before we get our own.
             _ if self.first_failure == Some(Status::Signal(signal as i32)) => self.ending = Some(ending),
             _ => {}
         }
         let scheduler_decides = self.policy.under_scheduler && self.policy.shutdown_timeout.is_none();
-        if signal == SIGTERM && scheduler_decides && self.phase == MachinePhase::Stopping {
+        // A deadline that is already running stays: this signal may be a user's, which no SIGKILL follows.
+        if signal == SIGTERM && scheduler_decides && begins_shutdown {
             self.deadline = None;
         }
         if self.stop_signal.is_none_or(|first| first == SIGQUIT && signal != SIGQUIT) {
@@ -296,6 +333,7 @@ impl Machine {
     fn deadline_passed(&mut self, now: Instant) {
         match self.phase {
             MachinePhase::Running if self.silence.expired(now) => self.notify(Notice::Silent),
+            MachinePhase::Draining => self.enter(MachinePhase::Over, None, now),
             MachinePhase::Quitting => self.quit(now),
             MachinePhase::Stopping | MachinePhase::StoppingLeftovers => {
                 self.kill(Some(self.policy.grace()), now)

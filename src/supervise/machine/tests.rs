@@ -1,6 +1,6 @@
 use proptest::prelude::*;
 
-use super::MachineAction::{Forward, Kill, Notify, Stop, StopLeftovers, Suspend};
+use super::MachineAction::{Forward, Kill, Notify, Stop, StopLeftovers, Suspend, WatchLoggers};
 use super::MachineEvent::{Activity, Empty, End, StacksDone, Tick};
 use super::SignalSource::{OtherLauncher, Process, Terminal};
 use super::*;
@@ -28,6 +28,10 @@ fn play<const N: usize>(policy: Policy, script: [ScriptStep; N]) -> Machine {
 
 fn exits(rank: u32, code: u8) -> MachineEvent {
     MachineEvent::Exited { rank, status: Status::Code(code) }
+}
+
+fn loggers(are_busy: bool) -> MachineEvent {
+    MachineEvent::Loggers { are_busy }
 }
 
 fn from(source: SignalSource, signal: Signal) -> MachineEvent {
@@ -59,12 +63,49 @@ fn watched() -> Policy {
 }
 
 #[test]
-fn a_job_that_succeeds_needs_no_action_and_no_timer() {
+fn a_job_that_succeeds_waits_only_for_its_loggers() {
     let script = [(1.0, exits(1, 0), vec![]), (2.0, exits(0, 0), vec![])];
     assert_eq!(play(Policy::default(), script.clone()).deadline(), None);
     let [first, second] = script;
-    let machine = play(Policy::default(), [first, second, (3.0, exits(2, 0), vec![])]);
-    assert_eq!(machine.result(), Some(Ending::Finished));
+    let last = (3.0, exits(2, 0), vec![WatchLoggers]);
+    for (end, ending) in [
+        ((3.0, Empty, vec![]), Some(Ending::Finished)),
+        ((3.0, loggers(false), vec![]), Some(Ending::Finished)),
+        ((3.0, loggers(true), vec![]), None),
+        ((12.0, Tick, vec![]), None),
+        ((13.0, Tick, vec![]), Some(Ending::Finished)),
+        ((4.0, from(Terminal, SIGINT), vec![Notify(Notice::Signalled(SIGINT))]), Some(Ending::Finished)),
+        ((4.0, End(Ending::Elsewhere), vec![StopLeftovers]), None),
+    ] {
+        let machine = play(Policy::default(), [first.clone(), second.clone(), last.clone(), end.clone()]);
+        assert_eq!(machine.result(), ending, "{end:?}");
+    }
+}
+
+#[test]
+fn busy_loggers_delay_the_kill_of_leftover_processes_up_to_a_limit() {
+    for (are_busy, changed_at, killed_at) in [(false, 3.0, 3.5), (false, 9.9, 10.0), (true, 9.0, 10.0)] {
+        let script = [
+            fails(1, KILLED),
+            (0.0, exits(0, 1), vec![]),
+            (0.0, exits(2, 1), vec![StopLeftovers]),
+            (0.1, loggers(true), vec![]),
+            (changed_at, loggers(are_busy), vec![]),
+            (killed_at - 0.05, Tick, vec![]),
+            (killed_at, Tick, vec![Kill]),
+        ];
+        play(Policy::default(), script);
+    }
+}
+
+#[test]
+fn a_schedulers_sigterm_does_not_cancel_a_deadline() {
+    let sigterm = |actions| (5.0, from(Process, SIGTERM), actions);
+    let noticed = sigterm(vec![Notify(Notice::Signalled(SIGTERM))]);
+    let all_killed = (30.0, Tick, kills(&[0, 1, 2], Some(30)));
+    play(scheduled(), [fails(1, KILLED), noticed.clone(), (30.0, Tick, kills(&[0, 2], Some(30)))]);
+    play(scheduled(), [(0.0, End(Ending::Elsewhere), vec![Stop(SIGTERM)]), noticed, all_killed.clone()]);
+    play(scheduled(), [stopped_by(Process, SIGINT), sigterm(vec![]), all_killed]);
 }
 
 #[test]
@@ -122,10 +163,10 @@ fn a_rank_that_our_own_signal_reached_first_has_not_failed() {
         let script = [
             fails(0, status),
             (0.0, from(Process, SIGTERM), vec![Notify(Notice::Signalled(SIGTERM))]),
-            (99.0, Tick, vec![]),
-            (99.0, exits(1, 0), vec![]),
-            (99.0, exits(2, 0), vec![StopLeftovers]),
-            (99.0, Empty, vec![]),
+            (29.0, Tick, vec![]),
+            (29.0, exits(1, 0), vec![]),
+            (29.0, exits(2, 0), vec![StopLeftovers]),
+            (29.0, Empty, vec![]),
         ];
         let machine = play(scheduled(), script);
         assert_eq!((machine.result(), machine.stop_signal()), (Some(ending), Some(SIGTERM)));
@@ -247,11 +288,37 @@ fn any_event() -> impl Strategy<Value = MachineEvent> {
         (prop::sample::select(origins), prop::sample::select(signals))
             .prop_map(|(source, signal)| from(source, signal)),
         prop::sample::select(others),
+        any::<bool>().prop_map(loggers),
     ]
 }
 
 proptest! {
     #![proptest_config(crate::seeded())]
+
+    #[test]
+    fn a_shutdown_only_escalates(
+        under_scheduler: bool,
+        script in prop::collection::vec((0..5_000_u64, any_event()), 0..30),
+    ) {
+        let mut machine = Machine::new(Policy { under_scheduler, ..Policy::default() }, (0..RANKS).collect());
+        let mut now = Instant::now();
+        for (milliseconds, event) in script {
+            let (phase, deadline, logger_deadline) = (machine.phase, machine.deadline, machine.logger_deadline);
+            now += Duration::from_millis(milliseconds);
+            let _ = machine.step(event, now);
+            prop_assert!(machine.phase >= phase);
+            if deadline.is_some() && machine.result().is_none() {
+                let latest = match event {
+                    _ if machine.phase > phase => Some(now + KILL_TIMEOUT),
+                    // The workers may have been stopped with us.
+                    MachineEvent::Signal(ReceivedSignal { signal: SIGCONT, .. }) => deadline.max(Some(now + GRACE)),
+                    MachineEvent::Loggers { are_busy: true } => deadline.max(logger_deadline),
+                    _ => deadline,
+                };
+                prop_assert!(machine.deadline.is_some() && machine.deadline <= latest, "{event:?} in {phase:?}");
+            }
+        }
+    }
 
     #[test]
     fn whatever_happens_the_job_is_stopped_once_and_ends(

@@ -2,7 +2,6 @@
 
 use std::fs::File;
 use std::io::{self, IsTerminal};
-use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -18,9 +17,11 @@ pub struct Console {
 
 impl Console {
     /// Stdout and stderr, which share one console if they are the same file.
-    pub(super) fn open_both(supervisor: &Mailbox) -> io::Result<(Arc<Self>, Arc<Self>)> {
-        let stdout = File::from(io::stdout().as_fd().try_clone_to_owned()?);
-        let stderr = File::from(io::stderr().as_fd().try_clone_to_owned()?);
+    pub(super) fn open_both(
+        stdout: File,
+        stderr: File,
+        supervisor: &Mailbox,
+    ) -> io::Result<(Arc<Self>, Arc<Self>)> {
         let place = |file: &File| file.metadata().map(|metadata| (metadata.dev(), metadata.ino()));
         let are_merged = place(&stdout)? == place(&stderr)?;
         let stdout = Self::open(stdout, "standard output", supervisor)?;

@@ -18,16 +18,18 @@ use crate::sys::descriptors;
 
 const MAX_ERROR_FILE_BYTES: u64 = 1024 * 1024;
 
-/// Creates files and directories. A full disk yields `None` and a warning: it must not end a job.
+/// Creates files and directories. A full disk yields `None` and a warning, because it must not end a job.
+/// At a restart every error does: the job has already run with this directory.
 pub struct Logs {
     writer: WriterThread,
     /// `attempt_<n>`, if this job keeps files.
     directory: Option<PathBuf>,
+    is_restart: bool,
 }
 
 impl Logs {
-    pub fn none(writer: &WriterThread) -> Self {
-        Self { writer: writer.clone(), directory: None }
+    pub fn none(writer: &WriterThread, is_restart: bool) -> Self {
+        Self { writer: writer.clone(), directory: None, is_restart }
     }
 
     /// Creates `<run id>_<random>` under `root`, or else under a new directory in TMPDIR.
@@ -41,7 +43,7 @@ impl Logs {
             None => unique("torchelastic_", &parent),
         };
         let prefix = format!("{}_", run_id.replace('/', "_"));
-        self.tolerate_full_disk(&parent, created.and_then(|root| unique(&prefix, &root)))
+        self.warn_or_fail(&parent, created.and_then(|root| unique(&prefix, &root)))
     }
 
     pub fn enter(&mut self, run: &Path, attempt: u32) -> Result<(), Finding> {
@@ -65,27 +67,26 @@ impl Logs {
     pub fn duplicate(&self, side: StdStream, needles: &[String]) -> Result<Option<Duplicate>, Finding> {
         let directory = self.directory.as_deref().filter(|_| !needles.is_empty());
         let destination = self.create_file(directory, &format!("filtered_{}.log", side.name()))?;
-        let needles = needles.iter().map(|needle| Finder::new(needle).into_owned());
-        Ok(destination.map(|destination| Duplicate { destination, needles: needles.collect() }))
+        Ok(destination.map(|destination| Duplicate::new(destination, needles)))
     }
 
     fn create_directory(&self, path: PathBuf) -> Result<Option<PathBuf>, Finding> {
-        Ok(self.tolerate_full_disk(&path, fs::create_dir_all(&path))?.map(|()| path))
+        Ok(self.warn_or_fail(&path, fs::create_dir_all(&path))?.map(|()| path))
     }
 
     fn create_file(&self, directory: Option<&Path>, name: &str) -> Result<Option<Arc<Destination>>, Finding> {
         let Some(path) = directory.map(|directory| directory.join(name)) else { return Ok(None) };
-        let file = self.tolerate_full_disk(&path, File::create(&path))?;
+        let file = self.warn_or_fail(&path, File::create(&path))?;
         file.map(|file| self.writer.destination(file, path).map_err(findings::no_resources)).transpose()
     }
 
-    fn tolerate_full_disk<T>(&self, path: &Path, result: io::Result<T>) -> Result<Option<T>, Finding> {
+    fn warn_or_fail<T>(&self, path: &Path, result: io::Result<T>) -> Result<Option<T>, Finding> {
         result.map(Some).or_else(|error| match error.kind() {
-            ErrorKind::StorageFull | ErrorKind::QuotaExceeded => {
+            _ if error.raw_os_error() == Some(libc::EMFILE) => Err(findings::no_resources(error)),
+            kind if self.is_restart || matches!(kind, ErrorKind::StorageFull | ErrorKind::QuotaExceeded) => {
                 self.writer.warn_once(path, &error);
                 Ok(None)
             }
-            _ if error.raw_os_error() == Some(libc::EMFILE) => Err(findings::no_resources(error)),
             _ => Err(findings::logs_unwritable(path, &error)),
         })
     }
@@ -99,6 +100,18 @@ pub struct Duplicate {
 }
 
 impl Duplicate {
+    pub fn new(destination: Arc<Destination>, filters: &[impl AsRef<[u8]>]) -> Self {
+        Self { destination, needles: filters.iter().map(|filter| Finder::new(filter).into_owned()).collect() }
+    }
+
+    pub fn file(&self) -> &File {
+        self.destination.file()
+    }
+
+    pub fn filters(&self) -> Vec<Vec<u8>> {
+        self.needles.iter().map(|needle| needle.needle().to_vec()).collect()
+    }
+
     pub fn offer(&self, prefix: &[u8], piece: &[u8]) {
         for line in lines::split(piece) {
             if self.needles.iter().any(|needle| needle.find(line).is_some()) {

@@ -4,23 +4,29 @@
 //! falls behind, its streams are not read, so the workers' writes block.
 
 mod console;
+mod handover;
 mod lines;
 mod logs;
 mod relay;
 mod route;
 mod stream;
+mod stream_set;
 mod tail;
 mod terminal;
 mod writer;
 
+use std::fs::File;
 use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 pub use self::console::Console;
+pub use self::handover::{LeftoverRelay, StreamSpec};
 use self::logs::Logs;
 pub use self::relay::{Relay, WorkerIo};
+use self::stream_set::StreamSet;
 use self::writer::WriterThread;
 use super::handle::Mailbox;
 use super::{Notice, SupervisorSettings};
@@ -36,12 +42,21 @@ pub struct Outputs {
     files: WriterThread,
     /// `<log dir>/<run id>_<random>`, once it exists.
     run_directory: Option<PathBuf>,
+    /// The streams that are still open after a successful attempt.
+    leftovers: StreamSet,
 }
 
 impl Outputs {
     pub fn open(supervisor: &Mailbox) -> io::Result<Self> {
-        let (stdout, stderr) = Console::open_both(supervisor)?;
-        Ok(Self { stdout, stderr, files: WriterThread::new(supervisor.clone()), run_directory: None })
+        let stdout = io::stdout().as_fd().try_clone_to_owned()?;
+        let stderr = io::stderr().as_fd().try_clone_to_owned()?;
+        Self::on(stdout.into(), stderr.into(), supervisor)
+    }
+
+    fn on(stdout: File, stderr: File, supervisor: &Mailbox) -> io::Result<Self> {
+        let (stdout, stderr) = Console::open_both(stdout, stderr, supervisor)?;
+        let files = WriterThread::new(supervisor.clone());
+        Ok(Self { stdout, stderr, files, run_directory: None, leftovers: StreamSet::default() })
     }
 
     pub fn stderr(&self) -> Arc<Console> {
@@ -56,7 +71,8 @@ impl Outputs {
         workers: &[Worker],
         notify: &mut dyn FnMut(Notice),
     ) -> Result<Relay<'a>, Finding> {
-        let mut logs = Logs::none(&self.files);
+        self.close_leftovers();
+        let mut logs = Logs::none(&self.files, attempt > 0);
         let root = settings.logging.directory.as_deref().filter(|root| !root.as_os_str().is_empty());
         let keeps_files = match root {
             Some(root) => root != Path::new("/dev/null"),
@@ -64,12 +80,30 @@ impl Outputs {
         };
         if keeps_files && self.run_directory.is_none() {
             self.run_directory = logs.create_run(root, run_id)?;
-            self.run_directory.iter().for_each(|directory| notify(Notice::LogsAt(directory.clone())));
+            if let Some(directory) = self.run_directory.clone() {
+                let has_output = route::logs_any_stream(&settings.logging, workers);
+                notify(if has_output { Notice::LogsAt(directory) } else { Notice::NoOutputLogged });
+            }
         }
         if let Some(run) = &self.run_directory {
             logs.enter(run, attempt)?;
         }
         Relay::new(self, settings, attempt, logs)
+    }
+
+    /// Relays the output of leftover processes, and returns when some has come or one of `others` can be read.
+    pub fn relay_leftovers<const N: usize>(&mut self, others: [BorrowedFd; N]) {
+        self.leftovers.wait_and_relay(others, None);
+    }
+
+    /// The streams that leftover processes still hold, each with its descriptors.
+    pub fn hand_over_leftovers(&mut self) -> Vec<(StreamSpec, Vec<BorrowedFd<'_>>)> {
+        self.leftovers.drain();
+        self.leftovers.iter_mut().filter_map(|stream| stream.hand_over(&self.stdout)).collect()
+    }
+
+    pub fn close_leftovers(&mut self) {
+        std::mem::take(&mut self.leftovers).close();
     }
 
     /// Waits until everything is written, or a destination has accepted nothing for `timeout`.

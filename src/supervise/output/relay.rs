@@ -6,13 +6,12 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-use nix::poll::{PollFd, PollFlags, ppoll};
-
 use super::Outputs;
 use super::lines::StreamId;
 use super::logs::{Duplicate, ErrorFile, Logs};
 use super::route::{self, OutputRoute, StdStream};
 use super::stream::{ConsoleOutput, WorkerStream};
+use super::stream_set::StreamSet;
 use super::tail::Tail;
 use super::terminal::Modes;
 use crate::model::finding::Finding;
@@ -20,7 +19,6 @@ use crate::model::outcome::TailLine;
 use crate::plan::Worker;
 use crate::supervise::{SupervisorSettings, findings};
 
-const CHUNK: usize = 64 * 1024;
 /// Time for a helper such as `tee` to pass on a rank's final output. A daemon may never close the pipe.
 const FINAL_OUTPUT_TIMEOUT: Duration = Duration::from_millis(100);
 /// How long the end of an attempt waits for the writers, so that a report comes after the output.
@@ -41,21 +39,20 @@ pub struct CapturedOutput {
 }
 
 pub struct Relay<'a> {
-    outputs: &'a Outputs,
+    outputs: &'a mut Outputs,
     settings: &'a SupervisorSettings,
     attempt: u32,
     logs: Logs,
     /// For stdout and for stderr.
     duplicates: [Option<Duplicate>; 2],
-    streams: Vec<WorkerStream>,
+    streams: StreamSet,
     error_files: Vec<ErrorFile>,
     modes: Option<Modes>,
-    buffer: Vec<u8>,
 }
 
 impl<'a> Relay<'a> {
     pub(super) fn new(
-        outputs: &'a Outputs,
+        outputs: &'a mut Outputs,
         settings: &'a SupervisorSettings,
         attempt: u32,
         logs: Logs,
@@ -66,17 +63,7 @@ impl<'a> Relay<'a> {
         // With `| less`, the pager controls the terminal's modes.
         let modes = outputs.stdout.is_terminal().then(Modes::save).flatten();
         let (streams, error_files) = Default::default();
-        Ok(Self {
-            outputs,
-            settings,
-            attempt,
-            logs,
-            duplicates,
-            streams,
-            error_files,
-            modes,
-            buffer: vec![0; CHUNK],
-        })
+        Ok(Self { outputs, settings, attempt, logs, duplicates, streams, error_files, modes })
     }
 
     pub fn connect(&mut self, worker: &Worker) -> Result<WorkerIo, Finding> {
@@ -128,34 +115,13 @@ impl<'a> Relay<'a> {
         Ok(their_end)
     }
 
-    /// Waits for output, for one of `others` or for the deadline, and relays what has come. Returns
-    /// which of `others` can be read, and whether a worker wrote or was kept from writing.
+    /// See [`StreamSet::wait_and_relay`].
     pub fn wait_and_relay<const N: usize>(
         &mut self,
         others: [BorrowedFd; N],
         deadline: Option<Instant>,
     ) -> ([bool; N], bool) {
-        let open = self.streams.iter_mut().filter(|stream| stream.source().is_some());
-        let (held_back, mut flowing): (Vec<_>, Vec<_>) = open.partition(|stream| stream.is_held_back());
-
-        let deadline = flowing.iter().filter_map(|stream| stream.show_at()).chain(deadline).min();
-        let timeout = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()).into());
-        let sources = flowing.iter().filter_map(|stream| stream.source());
-        let mut waits: Vec<_> =
-            others.iter().copied().chain(sources).map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
-        // A signal interrupts `ppoll` with nothing ready. That does not show that a stream has paused.
-        let polled_until = ppoll(&mut waits, timeout, None).ok().map(|_| Instant::now());
-        let ready: Vec<_> = waits.iter().map(|wait| wait.any() == Some(true)).collect();
-
-        let mut active = !held_back.is_empty();
-        for (stream, &has_more) in flowing.iter_mut().zip(&ready[N..]) {
-            if has_more {
-                active |= stream.read(&mut self.buffer) > 0;
-            } else if stream.show_at().zip(polled_until).is_some_and(|(show_at, now)| now >= show_at) {
-                stream.show_held();
-            }
-        }
-        (std::array::from_fn(|index| ready[index]), active)
+        self.streams.wait_and_relay(others, deadline)
     }
 
     /// After `| head` the workers get a broken pipe, as they would without gpulaunch.
@@ -168,22 +134,23 @@ impl<'a> Relay<'a> {
         self.streams.iter().filter(|stream| stream.resize()).count() > 0
     }
 
-    /// A rank's `tee` has little time to end, and must not spend it waiting for the reader of our output.
+    /// A rank's logger has little time to end, and must not spend it waiting for the reader of our output.
     pub fn allow_final_output(&mut self) {
         self.streams.iter_mut().for_each(WorkerStream::allow_final_output);
     }
 
     /// Reads the workers' final output, even if destinations are full. Returns it in the workers' order.
+    /// After a success, the streams that a process still holds stay open.
     pub fn finish(&mut self, succeeded: bool) -> Vec<CapturedOutput> {
         self.allow_final_output();
         let deadline = Instant::now() + FINAL_OUTPUT_TIMEOUT;
-        while self.streams.iter().any(|stream| stream.source().is_some()) && Instant::now() < deadline {
+        while self.streams.any_open() && Instant::now() < deadline {
             self.wait_and_relay([], Some(deadline));
         }
-        for stream in &mut self.streams {
-            stream.drain(&mut self.buffer);
-        }
-        if !succeeded {
+        if succeeded {
+            self.streams.drain();
+        } else {
+            self.streams.close();
             self.modes.iter().for_each(Modes::restore);
         }
         let deadline = Instant::now() + FINAL_FLUSH_TIMEOUT;
@@ -199,6 +166,9 @@ impl<'a> Relay<'a> {
                 error_file,
             })
         };
-        workers.zip(self.error_files.drain(..)).filter_map(captured).collect()
+        let captured = workers.zip(self.error_files.drain(..)).filter_map(captured).collect();
+        self.streams.retain_open();
+        self.outputs.leftovers = std::mem::take(&mut self.streams);
+        captured
     }
 }

@@ -70,6 +70,12 @@ pub fn needs_files(logging: &Logging, workers: &[Worker]) -> bool {
     workers.iter().any(|worker| StdStream::BOTH.into_iter().any(|side| needs_one(worker.local_rank, side)))
 }
 
+/// Whether any stream goes to a log file, if the job has a directory for them.
+pub fn logs_any_stream(logging: &Logging, workers: &[Worker]) -> bool {
+    let is_logged = |worker: &Worker, side| OutputRoute::of(logging, worker.local_rank, side).logged;
+    workers.iter().any(|worker| StdStream::BOTH.into_iter().any(|side| is_logged(worker, side)))
+}
+
 pub fn prefix(logging: &Logging, worker: &Worker, host: &str) -> Vec<u8> {
     let template = logging.prefix_template.as_deref().filter(|template| !template.is_empty());
     let (rank, local_rank) = (worker.rank.to_string(), worker.local_rank.to_string());

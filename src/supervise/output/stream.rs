@@ -9,6 +9,7 @@ use std::time::{Instant, SystemTime};
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 
 use super::console::Console;
+use super::handover::{ConsoleSpec, StreamSpec};
 use super::lines::{ConsoleState, LineBuffer, StreamId};
 use super::logs::Duplicate;
 use super::tail::Tail;
@@ -98,10 +99,36 @@ impl WorkerStream {
             direct.and_then(|display| terminal::open_like(display.console.destination().file()).ok());
         let is_terminal = terminal.is_some();
         let (our_end, their_end) = terminal.map_or_else(pipe, Ok)?;
-        Ok((
-            Self { source: Some(our_end), is_terminal, display, log, tail, last_read: None, allowance: 0 },
-            their_end,
-        ))
+        Ok((Self { is_terminal, tail, ..Self::from_source(our_end, display, log) }, their_end))
+    }
+
+    pub fn from_source(source: File, display: Option<ConsoleOutput>, log: Option<Arc<Destination>>) -> Self {
+        Self {
+            source: Some(source),
+            is_terminal: false,
+            display,
+            log,
+            tail: None,
+            last_read: None,
+            allowance: 0,
+        }
+    }
+
+    /// What another process needs to continue this stream. `None` if the stream has ended.
+    pub fn hand_over(&mut self, stdout: &Arc<Console>) -> Option<(StreamSpec, Vec<BorrowedFd<'_>>)> {
+        self.display.iter_mut().for_each(ConsoleOutput::close);
+        let mut descriptors = vec![self.source()?];
+        descriptors.extend(self.log.as_ref().map(|log| log.file().as_fd()));
+        let console = self.display.as_ref().map(|display| {
+            let duplicate = display.duplicate.as_ref().map(|(duplicate, _)| duplicate);
+            descriptors.extend(duplicate.map(|duplicate| duplicate.file().as_fd()));
+            ConsoleSpec {
+                is_stdout: Arc::ptr_eq(&display.console, stdout),
+                prefix: display.prefix.clone(),
+                duplicate_filters: duplicate.map(Duplicate::filters).unwrap_or_default(),
+            }
+        });
+        Some((StreamSpec { console, has_log: self.log.is_some() }, descriptors))
     }
 
     pub fn source(&self) -> Option<BorrowedFd<'_>> {
@@ -117,10 +144,12 @@ impl WorkerStream {
         self.allowance = MAX_PIPE_BYTES;
     }
 
-    /// Reads the output that is already there, and closes the stream.
+    /// Reads the output that is already there, even if a destination is full, and shows all of it.
     pub fn drain(&mut self, buffer: &mut [u8]) {
+        self.allow_final_output();
         while self.allowance > 0 && self.read(buffer) > 0 {}
-        self.close();
+        self.allowance = 0;
+        self.show_held();
     }
 
     /// When the unfinished line must be shown.
