@@ -12,7 +12,7 @@ use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use nix::unistd::{Pid, geteuid};
 use socket2::SockRef;
 
-use super::protocol::{self, FirstMessage, ReplyBody, StacksReply};
+use super::protocol::{self, FirstMessage, GuardIdentity, ReplyBody, StacksReply};
 use crate::model::finding::Finding;
 use crate::model::stacks::{RankState, StackFrame, Threads};
 use crate::sys::proc::{self, Stat};
@@ -43,7 +43,7 @@ pub fn listen(
             };
             let line = connection.read_line(Instant::now() + FIRST_MESSAGE_TIMEOUT).unwrap_or_default();
             match serde_json::from_str(&line) {
-                Ok(FirstMessage::Rank(rank)) => on_connect(GuardConnection { rank, ..connection }),
+                Ok(FirstMessage::Ready(identity)) => on_connect(GuardConnection { identity, ..connection }),
                 Ok(FirstMessage::TooLate(change)) if warned.insert(change.variable.clone()) => {
                     warn(change.finding());
                 }
@@ -63,7 +63,7 @@ pub enum TorchImport {
 }
 
 pub struct GuardConnection {
-    pub rank: u32,
+    pub identity: GuardIdentity,
     pub torch: TorchImport,
     pid: i32,
     serial: u32,
@@ -76,7 +76,14 @@ impl GuardConnection {
     fn from_user(stream: UnixStream, user: u32) -> Option<Self> {
         let pid = getsockopt(&stream, PeerCredentials).ok().filter(|other| other.uid() == user)?.pid();
         let reader = BufReader::new(stream);
-        Some(Self { rank: 0, torch: TorchImport::Unknown, pid, serial: 0, reader, partial: Vec::new() })
+        Some(Self {
+            identity: GuardIdentity::default(),
+            torch: TorchImport::Unknown,
+            pid,
+            serial: 0,
+            reader,
+            partial: Vec::new(),
+        })
     }
 
     pub fn has_exited(&self) -> bool {
@@ -130,6 +137,10 @@ impl GuardConnection {
     /// Makes `faulthandler` write the main thread's stack from a signal handler. That needs no
     /// GIL but can crash the process, so it is only for a job that is about to be killed.
     pub fn force_stack(&self) {
+        // The handler writes to a descriptor number, which the script may have reused for its own file.
+        if !proc::has_socket(self.pid, self.identity.descriptor, self.identity.inode) {
+            return;
+        }
         // SAFETY: `tgkill` takes no pointers. A process's main thread has the process's id.
         unsafe { libc::syscall(libc::SYS_tgkill, self.pid, self.pid, libc::SIGURG) };
     }

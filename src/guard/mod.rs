@@ -46,7 +46,7 @@ impl Guard {
         let connections = Arc::clone(&guard.connections);
         let on_connect = move |connection: GuardConnection| {
             let mut connections = lock(&connections);
-            let of_rank = connections.entry(connection.rank).or_default();
+            let of_rank = connections.entry(connection.identity.rank).or_default();
             of_rank.retain(|earlier| !earlier.has_exited());
             of_rank.push(connection);
         };

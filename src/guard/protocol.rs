@@ -16,10 +16,18 @@ use crate::model::stacks::Threads;
 #[derive(Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum FirstMessage {
-    /// The guard of this rank is ready for requests.
-    Rank(u32),
+    /// The guard is ready for requests.
+    Ready(GuardIdentity),
     /// The only message of its connection.
     TooLate(LateChange),
+}
+
+#[derive(Clone, Copy, Default, Deserialize)]
+pub struct GuardIdentity {
+    pub rank: u32,
+    /// The number and the inode of the guard's end of the connection.
+    pub descriptor: i32,
+    pub inode: u64,
 }
 
 /// What a guard returns for one kind of request.

@@ -42,6 +42,12 @@ pub fn is_our_namespace() -> bool {
     own_id() == Some(std::process::id().cast_signed())
 }
 
+/// Whether this descriptor of the process is the socket with this inode. False if /proc does not show it.
+pub fn has_socket(pid: i32, descriptor: i32, inode: u64) -> bool {
+    let link = fs::read_link(format!("/proc/{pid}/fd/{descriptor}"));
+    link.is_ok_and(|link| link.as_os_str() == format!("socket:[{inode}]").as_str())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

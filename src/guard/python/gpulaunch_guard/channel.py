@@ -25,27 +25,23 @@ HANDLERS: dict[str, Callable[[], object]] = {
 
 CONNECT_TIMEOUT_SECONDS = 5
 STOP_TIMEOUT_SECONDS = 1
+# A higher number would make the kernel's table of descriptors large, and every fork copies that table.
+HIGHEST_DESCRIPTOR = 1000
 
-# This reference keeps the socket open in a forked child, which may have reused the descriptor's number.
 server: Server | None = None
 
 
-def connect(settings: Settings, first_message: object) -> _socket.socket:
-    connection = _socket.socket(_socket.AF_UNIX)
-    try:
-        connection.settimeout(CONNECT_TIMEOUT_SECONDS)
-        connection.connect("\0" + settings.socket)
-        connection.sendall(json_line(first_message), _socket.MSG_NOSIGNAL)
-    except OSError:
-        connection.close()
-        raise
-    return connection
+def connect(settings: Settings, connection: _socket.socket, first_message: object) -> None:
+    connection.settimeout(CONNECT_TIMEOUT_SECONDS)
+    connection.connect("\0" + settings.socket)
+    connection.sendall(json_line(first_message), _socket.MSG_NOSIGNAL)
 
 
 def send_event(settings: Settings, event: object) -> None:
     """Sends one message on a new connection. Any thread or forked child can call this."""
-    connection = connect(settings, event)
+    connection = _socket.socket(_socket.AF_UNIX)
     try:
+        connect(settings, connection, event)
         # Wait until the launcher has handled it and closed the connection, so that an exit cannot lose it.
         connection.recv(1)
     finally:
@@ -54,32 +50,58 @@ def send_event(settings: Settings, event: object) -> None:
 
 def start_server(settings: Settings) -> None:
     global server
-    server = Server(connect(settings, {"rank": settings.rank}))
-    server.start()
+    server = Server()
+    try:
+        server.start(settings)
+    except BaseException:
+        server.close()
+        raise
 
 
-def register_forced_stack() -> None:
-    """Makes SIGURG write the main thread's stack to the launcher.
+def socket_with_high_number() -> _socket.socket:
+    """A new file gets the lowest free number, so a script seldom reuses a high number."""
+    original = _socket.socket(_socket.AF_UNIX)
+    for number in range(min(HIGHEST_DESCRIPTOR, os.sysconf("SC_OPEN_MAX") - 1), original.fileno(), -1):
+        if file_identity(number) is None:
+            moved = _socket.socket(fileno=os.dup2(original.fileno(), number, inheritable=False))
+            original.close()
+            return moved
+    return original
 
-    That works without the GIL, but it can crash the process. The launcher sends it only just before a kill.
-    """
-    if server:
-        faulthandler.register(_signal.SIGURG, server.descriptor, all_threads=False)
+
+def file_identity(descriptor: int) -> tuple[int, int] | None:
+    try:
+        status = os.fstat(descriptor)
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino
 
 
 class Server:
-    """A thread that sleeps until the launcher sends a request, and then replies."""
+    """A thread that sleeps until the launcher sends a request, and then replies.
 
-    def __init__(self, connection: _socket.socket) -> None:
-        connection.settimeout(None)
-        self.connection = connection
-        self.descriptor = connection.fileno()
-        self.inode = os.fstat(self.descriptor).st_ino
+    The script can close the socket's descriptor and reuse its number, so every use checks it first.
+    """
+
+    def __init__(self) -> None:
+        self.connection = socket_with_high_number()
+        self.descriptor = self.connection.fileno()
+        self.identity = file_identity(self.descriptor)
         self.pid = os.getpid()
+        self.has_forced_stack = False
         # Locked until the thread ends.
         self.running = _thread.allocate_lock()
 
-    def start(self) -> None:
+    def start(self, settings: Settings) -> None:
+        inode = os.fstat(self.descriptor).st_ino
+        ready = {"rank": settings.rank, "descriptor": self.descriptor, "inode": inode}
+        connect(settings, self.connection, {"ready": ready})
+        self.connection.settimeout(None)
+        os.register_at_fork(after_in_child=self.close)
+        # SIGURG writes the main thread's stack to the launcher. That works without the GIL, but it can
+        # crash the process, so the launcher sends it only just before a kill.
+        faulthandler.register(_signal.SIGURG, self.descriptor, all_threads=False)
+        self.has_forced_stack = True
         self.running.acquire()
         # The thread inherits this mask, so every signal still goes to one of the script's threads.
         mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
@@ -98,17 +120,28 @@ class Server:
                 self.running.acquire(timeout=STOP_TIMEOUT_SECONDS)
         except BaseException as error:  # Includes a SystemExit from one of the script's signal handlers.
             print_if_verbose(error)
-        self.connection.detach()
+        self.close()
+
+    def close(self) -> None:
+        """Ends every use of the descriptor's number in this process."""
+        with ignore_errors():
+            # If the script has set its own handler, `unregister` would remove that handler.
+            if self.has_forced_stack and _signal.getsignal(_signal.SIGURG) == _signal.SIG_DFL:
+                faulthandler.unregister(_signal.SIGURG)
+            self.has_forced_stack = False
+            if file_identity(self.connection.detach()) == self.identity:
+                os.close(self.descriptor)
 
     def owns_descriptor(self) -> bool:
         """False in a forked child, and if the script closed the descriptor and reused its number."""
-        return os.getpid() == self.pid and os.fstat(self.descriptor).st_ino == self.inode
+        return os.getpid() == self.pid and file_identity(self.descriptor) == self.identity
 
     def run(self) -> None:
         try:
             self.serve()
         except BaseException as error:
             print_if_verbose(error)
+        self.close()
         self.running.release()
 
     def serve(self) -> None:
@@ -122,6 +155,6 @@ class Server:
                     self.reply(serial, HANDLERS[request]())
 
     def reply(self, serial: int, body: object) -> None:
-        line = json_line({"serial": serial, "body": body})
-        if self.owns_descriptor():
-            self.connection.sendall(line, _socket.MSG_NOSIGNAL)
+        unsent = memoryview(json_line({"serial": serial, "body": body}))
+        while unsent and self.owns_descriptor():
+            unsent = unsent[self.connection.send(unsent, _socket.MSG_NOSIGNAL) :]

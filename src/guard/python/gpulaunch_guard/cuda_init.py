@@ -10,7 +10,7 @@ import os
 import sys
 
 from . import stacks
-from .errors import ignore_errors
+from .errors import ignore_errors, write_to_stderr
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -96,4 +96,4 @@ def print_line_once() -> None:
         # The failure report searches the rank's stderr for this text.
         line = f"gpulaunch: CUDA was first initialised at {initialised_at}, before this process was forked\n"
         with ignore_errors():
-            os.write(2, os.fsencode(line))
+            write_to_stderr(os.fsencode(line))

@@ -24,10 +24,17 @@ def print_if_verbose(error: BaseException) -> None:
     if not is_verbose:
         return
     try:  # noqa: SIM105
-        os.write(2, describe(error).encode(errors="replace"))
+        write_to_stderr(describe(error).encode(errors="replace"))
     except Exception:
         # There is nowhere left to report this.
         pass
+
+
+def write_to_stderr(text: bytes) -> None:
+    # If the script closed stderr, a file that it opened can have the number 2. Python makes such a
+    # descriptor non-inheritable, unlike a descriptor that `dup2` redirected.
+    if os.get_inheritable(2):
+        os.write(2, text)
 
 
 def describe(error: BaseException) -> str:

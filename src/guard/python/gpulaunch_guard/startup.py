@@ -28,4 +28,3 @@ def start(archive: str, is_verbose: bool) -> None:
         if not is_free_threaded:
             channel.start_server(settings)
             forks.hide_thread_from_fork_warning()
-            channel.register_forced_stack()
