@@ -15,11 +15,12 @@ mod state;
 mod watch;
 
 use self::preflight::Preflight;
+use self::report_file::step::{self, StepReport};
 use crate::cli::JobArguments;
 use crate::model::environment::Environment;
 use crate::model::exit;
 use crate::model::finding::{self, Finding, Topic};
-use crate::placer::{self, Dispatch, Role, Scheduler};
+use crate::placer::{self, Dispatch, Role, Scheduler, StepEvent};
 use crate::report::{Record, Reporter};
 use crate::request::Request;
 use crate::{accelerate, facts, supervise};
@@ -60,21 +61,38 @@ pub fn run(job: JobArguments, environment: Environment) -> u8 {
     life_cycle::run(preflight, findings, placer.scheduler(), &reporter)
 }
 
-/// The launchers that the scheduler starts check their own nodes, and write the report.
+/// The launchers that the scheduler starts check their own nodes, and normally write the report.
 fn dispatch(
     request: &Request,
     reporter: &Reporter,
     scheduler: &dyn Scheduler,
-    step: &Dispatch,
+    launchers: &Dispatch,
     findings: Vec<Finding>,
 ) -> u8 {
-    let findings = reporter.rate(findings);
+    let mut findings = reporter.rate(findings);
     if finding::refusal(&findings).is_some() {
         return finish::refuse(request, reporter, &findings);
     }
     // Those launchers repeat the findings about the config, but they cannot see the whole allocation.
     reporter.findings(findings.iter().filter(|finding| finding.topic != Topic::Config));
-    scheduler
-        .start_launchers(step, request, &mut |warning| drop(reporter.warn(warning)))
-        .unwrap_or_else(|error| finish::refuse(request, reporter, &[error]))
+    let draft = [findings.as_slice(), &[step::before_start()]].concat();
+    report_file::draft(request, Record { findings: &draft, ..Record::default() }, None);
+    report_file::write_on_signal(request);
+
+    let report = request.reporting.file.as_ref().map(StepReport::new);
+    let mut was_cancelled = false;
+    let ended = scheduler.start_launchers(launchers, request, &mut |event| match event {
+        StepEvent::Warning(warning) => findings.extend(reporter.warn(warning)),
+        StepEvent::Ending(signal) => {
+            report.iter().for_each(|report| report.write_preliminary(exit::for_signal(signal), &findings))
+        }
+        StepEvent::CancelledBeforeStart => was_cancelled = true,
+    });
+    match ended {
+        Err(error) => finish::refuse(request, reporter, &[error]),
+        Ok(exit_code) => {
+            report.inspect(|report| report.finish(exit_code, was_cancelled, &findings, reporter));
+            exit_code
+        }
+    }
 }

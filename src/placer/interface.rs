@@ -37,7 +37,7 @@ pub trait Scheduler {
         &self,
         dispatch: &Dispatch,
         request: &Request,
-        warn: &mut dyn FnMut(Finding),
+        notify: &mut dyn FnMut(StepEvent),
     ) -> Result<u8, Finding>;
 
     /// How to avoid these nodes, and the requeue to request after all output has been printed.
@@ -45,6 +45,15 @@ pub trait Scheduler {
 
     /// The scheduler ends the job, and this process with it, right after this call.
     fn requeue(&self, requeue: Requeue, environment: &Environment) -> Result<(), Finding>;
+}
+
+/// What happens while [`Scheduler::start_launchers`] waits.
+pub enum StepEvent {
+    Warning(Finding),
+    /// This signal ends the job, and is about to be passed on.
+    Ending(i32),
+    /// No launcher had been started when the signal came.
+    CancelledBeforeStart,
 }
 
 pub struct MaskCorrection {

@@ -12,7 +12,7 @@ mod slurm;
 pub use self::assignment::PlacerProperties;
 pub use self::assignment::{Assignment, Dispatch, RendezvousPlan, Role};
 pub use self::flags::is_loopback;
-pub use self::interface::{MaskCorrection, Placer, Scheduler};
+pub use self::interface::{MaskCorrection, Placer, Scheduler, StepEvent};
 #[cfg(fuzzing)]
 pub use self::slurm::job::lists;
 use crate::model::environment::Environment;

@@ -15,7 +15,7 @@ mod step;
 use self::job::{Place, SlurmJob};
 use super::assignment::{Assignment, Dispatch, Grant, Role};
 use super::flags;
-use super::interface::{MaskCorrection, Placer, Requeue, Scheduler};
+use super::interface::{MaskCorrection, Placer, Requeue, Scheduler, StepEvent};
 use crate::facts::gpu::Gpus;
 use crate::facts::slurm::SlurmAllocation;
 use crate::model::environment::Environment;
@@ -68,9 +68,9 @@ impl Scheduler for SlurmJob {
         &self,
         dispatch: &Dispatch,
         request: &Request,
-        warn: &mut dyn FnMut(Finding),
+        notify: &mut dyn FnMut(StepEvent),
     ) -> Result<u8, Finding> {
-        commands::dispatch(dispatch, self, request, warn)
+        commands::dispatch(dispatch, self, request, notify)
     }
 
     fn advise_on_bad_nodes(&self, request: &Request, nodes: &[String]) -> (Finding, Option<Requeue>) {

@@ -14,6 +14,7 @@ use crate::model::environment::TOKEN_VARIABLE;
 use crate::model::exit;
 use crate::model::finding::{Finding, codes};
 use crate::placer::assignment::Dispatch;
+use crate::placer::interface::StepEvent;
 use crate::placer::slurm::job::{DISPATCH_VARIABLE, SlurmJob, same_host};
 use crate::request::Request;
 use crate::supervise::signals::{self, FORWARDED};
@@ -38,14 +39,14 @@ pub fn dispatch(
     dispatch: &Dispatch,
     slurm: &SlurmJob,
     request: &Request,
-    warn: &mut dyn FnMut(Finding),
+    notify: &mut dyn FnMut(StepEvent),
 ) -> Result<u8, Finding> {
     let mut run = || {
         let chosen = request.supervision.signals_to_handle.iter().flatten().copied();
         let awaited = signals::job_signals(chosen) | Signal::SIGCHLD;
-        let command = command(dispatch, slurm, request, warn)?;
+        let command = command(dispatch, slurm, request, notify)?;
         awaited.thread_block()?;
-        relay(spawn(command)?, &awaited, slurm, request, warn)
+        relay(spawn(command)?, &awaited, slurm, request, notify)
     };
     run().map_err(|error| {
         let message = format!("cannot run `srun` to reach the nodes of SLURM job {}: {error}", slurm.job_id);
@@ -57,13 +58,13 @@ fn command(
     dispatch: &Dispatch,
     slurm: &SlurmJob,
     request: &Request,
-    warn: &mut dyn FnMut(Finding),
+    notify: &mut dyn FnMut(StepEvent),
 ) -> io::Result<Command> {
     let environment = &request.environment;
     let job = control::job(&slurm.job_id, environment).unwrap_or_default();
     let ours = job.gpus_by_host().into_iter().take(dispatch.hosts.len());
     let (gpus, uneven) = srun::gpus(dispatch, slurm, &ours.map(|(_, gpus)| gpus).collect::<Vec<_>>());
-    uneven.map(warn);
+    uneven.map(StepEvent::Warning).map(notify);
     let arguments = srun::arguments(dispatch, slurm, gpus, &std::env::current_exe()?, request);
     tracing::debug!("srun {}", shell_line(&arguments));
 
@@ -100,7 +101,7 @@ fn relay(
     awaited: &SigSet,
     slurm: &SlurmJob,
     request: &Request,
-    warn: &mut dyn FnMut(Finding),
+    notify: &mut dyn FnMut(StepEvent),
 ) -> io::Result<u8> {
     let pid = Pid::from_raw(srun.id().cast_signed());
     loop {
@@ -109,30 +110,48 @@ fn relay(
             return Ok(code.or(status.signal().map(exit::for_signal)).unwrap_or(exit::FAILURE));
         }
         let signal = awaited.wait()?;
+        if signals::ends(signal) {
+            notify(StepEvent::Ending(signal as i32));
+        }
         if signal != Signal::SIGCHLD
-            && let Err(reason) = forward(signal, pid, slurm, request)
+            && let Err(reason) = forward(signal, pid, slurm, request, notify)
         {
             let hint = "send it again, or end the job with `scancel`";
-            warn(SIGNAL_LOST.warning(format!("{signal} did not reach the workers: {reason}"), hint));
+            let message = format!("{signal} did not reach the workers: {reason}");
+            notify(StepEvent::Warning(SIGNAL_LOST.warning(message, hint)));
         }
     }
 }
 
-fn forward(signal: Signal, srun: Pid, slurm: &SlurmJob, request: &Request) -> Result<(), String> {
+fn forward(
+    signal: Signal,
+    srun: Pid,
+    slurm: &SlurmJob,
+    request: &Request,
+    notify: &mut dyn FnMut(StepEvent),
+) -> Result<(), String> {
     let environment = &request.environment;
     // While SLURM is ending a job, it signals the steps itself and rejects further requests for them.
     let is_running =
         || control::job(&slurm.job_id, environment).map(|job| job.get("JobState") == Some("RUNNING"));
     let steps = control::show("step", &slurm.job_id, environment)?;
-    let sent = match steps.iter().find(|step| was_started_by(step, srun)).and_then(|step| step.get("StepId"))
-    {
+    // A step that waits for resources is listed too, but it cannot receive a signal.
+    let mut started = steps.iter().filter(|step| step.get("State") != Some("PENDING"));
+    let sent = match started.find(|step| was_started_by(step, srun)).and_then(|step| step.get("StepId")) {
         Some(step) => {
             control::run("scancel", &[&format!("--signal={}", signal as i32), step], "", environment)
                 .map(drop)
         }
         None if FORWARDED.contains(&signal) => Err("the step has not started".to_owned()),
         // There are no workers yet, so cancelling the step loses no work.
-        None => kill(srun, Signal::SIGTERM).map_err(|error| error.to_string()),
+        None => {
+            let killed = kill(srun, Signal::SIGTERM).map_err(|error| error.to_string());
+            // If SLURM is ending the job, it may have removed a step that had started.
+            if is_running() == Ok(true) {
+                notify(StepEvent::CancelledBeforeStart);
+            }
+            killed
+        }
     };
     sent.or_else(|reason| if is_running()? { Err(reason) } else { Ok(()) })
 }

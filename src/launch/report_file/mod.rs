@@ -3,8 +3,12 @@
 //! Outside an attempt a signal ends the process at once, because pre-flight, the examination of a failure
 //! and the check before a restart can each wait a minute for a driver that hangs.
 
+pub mod step;
+
 use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use nix::sys::signal::{SigSet, SigmaskHow};
 
 use crate::model::source::Sourced;
 use crate::report::json::{self, Draft, Run};
@@ -19,11 +23,15 @@ static PENDING: Mutex<PendingReport> = Mutex::new(None);
 
 /// From now on, a signal that ends the process first writes the latest draft.
 pub fn write_on_signal(request: &Request) {
-    if request.reporting.file.is_some()
-        && let Err(error) = signals::before_exit(write_draft)
-    {
+    if request.reporting.file.is_none() {
+        return;
+    }
+    // The new thread inherits this mask. It must not take a signal that the main thread blocks to wait for it.
+    let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK);
+    if let Err(error) = signals::before_exit(write_draft) {
         tracing::debug!(%error, "a signal outside an attempt will leave no report");
     }
+    let _ = mask.and_then(|mask| mask.thread_set_mask());
 }
 
 /// Replaces the draft. It gets the signal's exit code, not the record's.
