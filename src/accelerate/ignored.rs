@@ -10,7 +10,7 @@ use super::value::{ConfigValue, quoted};
 use super::value_type::ValueType;
 use crate::model::environment::Environment;
 use crate::model::finding::{Finding, codes};
-use crate::text::{join, printable, shell_word};
+use crate::text::{join, shell_word};
 
 codes! {
     /// A setting was given that `accelerate launch` silently ignores in this kind of job. gpulaunch ignores
@@ -181,7 +181,7 @@ fn single_keys(settings: &AccelerateSettings, environment: &Environment) -> impl
         let choice = settings.choices.get(key.name)?;
         match key.delivery {
             Delivery::NeverSet(variable) if !environment.contains(variable) && choice.text != "none" => {
-                let hint = format!("run `export {variable}={}`", shell_word(printable(&choice.text)));
+                let hint = format!("run `export {variable}={}`", shell_word(&choice.text));
                 Some(ignored(choice, key.name, "accelerate never passes it to the workers", hint))
             }
             _ if key.kind == ValueType::PythonBool

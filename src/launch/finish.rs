@@ -49,7 +49,7 @@ pub fn end(
     if let Some((scheduler, requeue)) = scheduler.zip(requeue.flatten())
         && let Err(warning) = scheduler.requeue(requeue, &request.environment)
     {
-        reporter.findings([&warning]);
+        reporter.warn(warning);
     }
     exit_code
 }

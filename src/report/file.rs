@@ -51,8 +51,7 @@ enum Destination {
 
 impl Destination {
     fn open(path: &Path) -> io::Result<Self> {
-        let is_descriptor =
-            ["/dev/stdout", "/dev/stderr", "/dev/fd", "/proc"].iter().any(|dir| path.starts_with(dir));
+        let is_descriptor = names_a_descriptor(path);
         match fs::metadata(path) {
             Ok(found) if found.is_dir() => Err(ErrorKind::IsADirectory.into()),
             Ok(found) if found.file_type().is_socket() && !is_descriptor => {
@@ -70,6 +69,15 @@ impl Destination {
             Err(error) => Err(error),
         }
     }
+}
+
+/// Whether this is a pipe, a device or one of our descriptors, where a second report would follow the first.
+pub fn is_stream(path: &Path) -> bool {
+    names_a_descriptor(path) || fs::metadata(path).is_ok_and(|found| !found.is_file())
+}
+
+fn names_a_descriptor(path: &Path) -> bool {
+    ["/dev/stdout", "/dev/stderr", "/dev/fd", "/proc"].iter().any(|prefix| path.starts_with(prefix))
 }
 
 fn names_a_directory(path: &Path) -> bool {

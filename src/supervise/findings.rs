@@ -45,7 +45,7 @@ pub fn cannot_start(worker: &Worker, error: io::Error) -> Finding {
         Some(libc::ENOENT) => Fault::NotFound,
         _ => Fault::NotExecutable,
     };
-    let program = text::printable(&text::shell_word(&worker.executable));
+    let program = text::shell_word(&worker.executable);
     let message = format!("rank {} could not run `{program}`: {error}", worker.rank);
     Finding { fault, ..CANNOT_START.error(message, format!("check that `{program}` runs on this node")) }
 }

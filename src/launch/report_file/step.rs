@@ -62,7 +62,7 @@ impl StepReport {
         // If the file cannot be written, the step has already printed that error.
         let is_needed =
             self.is_missing(written.as_deref()) && report::file::check_writable(&self.file).is_none();
-        if is_needed || (was_cancelled && is_stream(&self.file.value)) {
+        if is_needed || (was_cancelled && report::file::is_stream(&self.file.value)) {
             let reason = if was_cancelled {
                 before_start()
             } else {
@@ -84,7 +84,7 @@ impl StepReport {
     fn is_missing(&self, written: Option<&str>) -> bool {
         let path = &self.file.value;
         let is_own = |text| fs::read_to_string(path).is_ok_and(|found| found == text);
-        !is_stream(path)
+        !report::file::is_stream(path)
             && (version(path).is_none_or(|now| Some(now) == self.earlier) || written.is_some_and(is_own))
     }
 }
@@ -102,14 +102,9 @@ fn text(exit_code: u8, findings: &[Finding], reason: &Finding) -> String {
     json::launch(Record { exit_code, findings, ..Record::default() }, None).with_exit_code(exit_code)
 }
 
-fn is_stream(path: &Path) -> bool {
-    ["/dev/stdout", "/dev/stderr", "/dev/fd", "/proc"].iter().any(|prefix| path.starts_with(prefix))
-        || fs::metadata(path).is_ok_and(|found| !found.is_file())
-}
-
 /// It opens the directory and the file, because NFS checks its cache at `open` and not at `stat`.
 fn version(path: &Path) -> Option<FileVersion> {
-    if is_stream(path) {
+    if report::file::is_stream(path) {
         return None;
     }
     drop(File::open(path.with_file_name(".")));
