@@ -80,9 +80,19 @@ impl<'a> Preflight<'a> {
         }
     }
 
-    /// Takes a new snapshot of the GPUs before a restart, and returns the findings about them. The plan
-    /// does not change: a job that silently became smaller would train with another batch size.
+    /// Checks the command and the GPUs again before a restart. The plan does not change: a job that silently
+    /// became smaller would train with another batch size.
     pub fn recheck(&mut self) -> Vec<Finding> {
+        [self.recheck_command(), self.recheck_gpus()].concat()
+    }
+
+    /// A restart without its script would only hide the failure that led to it.
+    fn recheck_command(&self) -> Vec<Finding> {
+        let facts = Facts { program: facts::program::collect(self.request), ..self.facts.clone() };
+        checks::machine::can_start(Case { facts: &facts, ..self.case() })
+    }
+
+    fn recheck_gpus(&mut self) -> Vec<Finding> {
         if !self.plan.on_gpus {
             return Vec::new();
         }

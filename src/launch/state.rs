@@ -58,6 +58,10 @@ impl JobState {
         Self { duties, ..Self::default() }
     }
 
+    fn is_multi_node(&self) -> bool {
+        self.duties.node_label.is_some()
+    }
+
     pub fn next_attempt(&self) -> u32 {
         u32::try_from(self.attempts.len()).unwrap_or(u32::MAX)
     }
@@ -93,19 +97,18 @@ impl JobState {
     /// The attempt that the report is about: the latest one. But a restart that could not start does not
     /// replace the failure that led to it.
     pub fn run(&self) -> Option<Run<'_>> {
-        let (restarts, attempt) = (0..)
-            .zip(&self.attempts)
-            .filter(|(number, attempt)| {
-                !attempt.could_not_start || (*number == 0 && !attempt.outcome.ranks.is_empty())
-            })
-            .last()?;
+        let is_reported = |(number, attempt): &(u32, &Attempt)| {
+            !attempt.could_not_start || (*number == 0 && self.is_multi_node())
+        };
+        let (restarts, attempt) = (0..).zip(&self.attempts).filter(is_reported).last()?;
         Some(Run { restarts, outcome: &attempt.outcome, failure: attempt.failure.as_ref() })
     }
 
     /// This launcher's workers, as the report and `--dry-run` show them. A refused job has none.
     pub fn workers(&self, preflight: &Preflight<'_>) -> Vec<Worker> {
         let run = self.run();
-        let is_refused = run.is_none() && finding::refusal(&self.findings).is_some();
+        // A multi-node job that is refused has no placement.
+        let is_refused = !self.is_multi_node() && run.is_none() && finding::refusal(&self.findings).is_some();
         let place = self.placement.as_ref().filter(|_| !is_refused);
         let place = place.map(|place| self.duties.estimated_placement.as_ref().unwrap_or(place));
         place.map(|place| preflight.workers(place, run.map_or(0, |run| run.restarts))).unwrap_or_default()
@@ -131,7 +134,7 @@ impl JobState {
             self.run().and_then(|run| run.failure).filter(|failure| failure.fault == Some(Fault::Node));
         let names = refused.map(|finding| &finding.node).chain(failed.map(|failure| &failure.host));
         // In a job of a single node, findings do not name the node.
-        let unnamed = self.duties.node_label.is_none().then_some(own_name);
+        let unnamed = (!self.is_multi_node()).then_some(own_name);
         names.filter_map(|name| Some(name.as_deref().or(unnamed)?.to_owned())).collect()
     }
 }

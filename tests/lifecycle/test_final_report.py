@@ -54,6 +54,16 @@ def test_the_first_failure_stays_if_the_restart_cannot_start(job, deleted):
     assert (failure["rank"], failure["error"]) == (1, "ValueError: the first failure")
 
 
+def test_the_first_failure_stays_if_a_python_script_deletes_itself(job):
+    job.launch("--max-restarts", 1)
+    job.workers(2)
+    job.execute(1, "os.remove('worker.py'); raise ValueError('the first failure')")
+    assert job.exit_code() == 78
+    report = job.report()
+    assert report["failure"]["error"] == "ValueError: the first failure"
+    assert "script-not-found" in [finding["code"] for finding in report["findings"]]
+
+
 def test_a_signal_during_the_smoke_test_leaves_a_report(job):
     job.box.write(
         "lib/sitecustomize.py", "import os, time\nopen(f'started.{os.getpid()}', 'w')\ntime.sleep(600)"

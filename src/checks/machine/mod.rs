@@ -15,6 +15,7 @@ mod spelling;
 mod torch;
 mod values;
 
+pub use self::command::can_start;
 pub use self::port::port_taken;
 pub(super) use self::proc::is_missing as proc_is_missing;
 
