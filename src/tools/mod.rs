@@ -12,10 +12,12 @@ use crate::diagnose;
 use crate::diagnose::Signature;
 use crate::model::exit;
 use crate::model::finding::Code;
-use crate::report::{self, Reporter};
+use crate::report::{self, Reporter, masking};
 use crate::request::Format;
+use crate::text::secrets::Secrets;
 
 pub fn run(tool: Tool) -> u8 {
+    masking::enable(&[]);
     let answer = match tool {
         Tool::Diagnose { logs, format } => diagnose(&logs, format),
         Tool::Explain { code: Some(code) } => report::manual::entry(&code),
@@ -63,8 +65,9 @@ fn diagnose(logs: &[PathBuf], format: Format) -> Result<String, String> {
     let logs = if logs.is_empty() { &standard_input } else { logs };
     let diagnoses = logs.iter().map(read).collect::<Result<Vec<_>, _>>()?;
     Ok(match format {
+        // JSON is masked field by field, so that it stays valid.
         Format::Json => report::json::diagnosis(&diagnoses),
-        Format::Github => report::github::diagnosis(&diagnoses),
-        _ => report::diagnosis(&diagnoses),
+        Format::Github => Secrets::default().mask(&report::github::diagnosis(&diagnoses)),
+        _ => Secrets::default().mask(&report::diagnosis(&diagnoses)),
     })
 }

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 PASSWORD = "it's-a-pa55word"
 ARGUMENTS = ["--hf_token", "first-secret", f"--db=postgres://me:{PASSWORD}@localhost/a", "--max_tokens=512"]
 MASKED = ["--hf_token", "***", "--db=postgres://me:***@localhost/a", "--max_tokens=512"]
@@ -33,3 +35,15 @@ def test_the_token_of_the_launchers_does_not_reach_the_workers(job):
         assert variables["HF_TOKEN"] == "kept"
     job.finish()
     assert job.exit_code() == 0
+
+
+@pytest.mark.parametrize("output_format", ["text", "json", "github"])
+def test_diagnose_masks_tokens_and_url_passwords(box, output_format):
+    token = "hf_" + "aB" * 17
+    log = (
+        'Traceback (most recent call last):\n  File "train.py", line 1, in <module>\n'
+        f"ValueError: {token} is not valid for postgres://me:p@ss/w0rd@localhost/a\n"
+    )
+    output = box.run("diagnose", "--format", output_format, box.write("job.log", log)).stdout
+    assert "*** is not valid for postgres://me:***@localhost/a" in output
+    assert token not in output and "w0rd" not in output

@@ -49,8 +49,10 @@ impl Secrets {
         Self(spellings)
     }
 
+    /// Also masks well-known kinds of token and passwords in URLs that are not on the command line.
     pub fn mask(&self, text: &str) -> String {
-        let ranges = self.0.iter().flat_map(|spelling| spelling.ranges_in(text)).collect();
+        let by_shape = search::secrets_by_shape(text.as_bytes()).into_iter().map(|secret| secret.range);
+        let ranges = self.0.iter().flat_map(|spelling| spelling.ranges_in(text)).chain(by_shape).collect();
         String::from_utf8_lossy(&replaced(text.as_bytes(), ranges)).into_owned()
     }
 }

@@ -15,11 +15,12 @@ pub struct FoundSecret {
 
 /// `previous` is the argument before `word`.
 pub fn secrets_in(previous: &[u8], word: &[u8]) -> Vec<FoundSecret> {
-    let is_option_value = previous.starts_with(b"-") && !previous.contains(&b'=') && !word.starts_with(b"-");
+    let is_option_value =
+        previous.starts_with(b"-") && !previous.contains(&b'=') && !rules::is_option(&text(word));
     let is_shell_command = matches!(previous, [b'-', b'c'] | [b'-', b'a'..=b'z', .., b'c']);
 
     let mut named = Vec::from_iter(is_option_value.then(|| unquoted(previous, word, 0..word.len())));
-    let mut found = Vec::new();
+    let mut found = secrets_by_shape(word);
     for name in names(word) {
         // The whole argument is `NAME=value`, so the value can contain any character. Hydra allows `+NAME`.
         let is_first = word[..name.start].iter().all(|byte| *byte == b'+');
@@ -27,14 +28,41 @@ pub fn secrets_in(previous: &[u8], word: &[u8]) -> Vec<FoundSecret> {
             named.push(unquoted(&word[name.clone()], word, name.end + 1..word.len()));
         }
         named.extend(value_after(word, name.clone()));
-        found.extend(url_password(word, name.end));
-        found.extend(bearer_token(word, name.clone()));
-        if rules::is_known_token(&text(&word[name.clone()])) {
-            found.push(unquoted(b"", word, name));
-        }
+        found.extend(bearer_token(word, name));
     }
+    found.extend(named.iter().filter_map(|setting| login_password(word, setting)));
     found.extend(named.into_iter().filter(|secret| rules::is_secret(&secret.name, &text(&secret.value))));
     found
+}
+
+/// The well-known kinds of token and the passwords in URLs. They need no name, so `word` can be any text.
+pub fn secrets_by_shape(word: &[u8]) -> Vec<FoundSecret> {
+    let mut found = Vec::new();
+    for name in names(word) {
+        found.extend(url_passwords(word, name.end).into_iter().flatten());
+        let end = name.end - word[name.clone()].iter().rev().take_while(|byte| **byte == b'.').count();
+        let is_token =
+            |start: &usize| ends_word(&word[..*start]) && rules::is_known_token(&word[*start..end]);
+        found.extend((name.start..end).find(is_token).map(|start| unquoted(b"", word, start..end)));
+    }
+    found
+}
+
+/// Whether a new word starts after `before`. An escaped newline and a colour code end with a letter.
+fn ends_word(before: &[u8]) -> bool {
+    match before {
+        [.., b'\\', b'n' | b't'] | [.., b'%', _, _] | [.., b'0'..=b'9', b'm'] => true,
+        _ => !before.last().is_some_and(u8::is_ascii_alphanumeric),
+    }
+}
+
+/// The password in `-u user:password`.
+fn login_password(word: &[u8], setting: &FoundSecret) -> Option<FoundSecret> {
+    let start = setting.range.start + memchr::memchr(b':', &word[setting.range.clone()])? + 1;
+    let colon = memchr::memchr(b':', &setting.value)?;
+    let (name, value) = (text(&setting.value[..colon]), setting.value[colon + 1..].to_vec());
+    let is_login = rules::is_login(&setting.name, &name, &text(&value));
+    is_login.then_some(FoundSecret { range: start..setting.range.end, name, value })
 }
 
 fn text(bytes: &[u8]) -> String {
@@ -74,7 +102,9 @@ fn value_after(word: &[u8], name: Range<usize>) -> Option<FoundSecret> {
         // A plain word before a colon is more likely a part of a sentence.
         b':' if is_in_list || name.iter().any(|byte| b"_-".contains(byte)) => after_spaces(separator + 1),
         b' ' | b'\t' if name.starts_with(b"-") => {
-            Some(after_spaces(separator)).filter(|start| word.get(*start) != Some(&b'-'))?
+            let start = after_spaces(separator);
+            let next = &word[start..skip(word, start, |byte| !byte.is_ascii_whitespace())];
+            (!rules::is_option(&text(next))).then_some(start)?
         }
         _ => return None,
     };
@@ -109,24 +139,31 @@ fn shell_value(source: &[u8], other_ends: &[u8]) -> (usize, Vec<u8>) {
 }
 
 /// The password in `scheme://user:password@host`, or a token in the place of the user.
-fn url_password(word: &[u8], scheme_end: usize) -> Option<FoundSecret> {
+///
+/// People also paste passwords that contain `/` or `@` without encoding them. So the password can end at the
+/// first `@` before a path or at the last `@` of the URL, and both values are returned.
+fn url_passwords(word: &[u8], scheme_end: usize) -> Option<Vec<FoundSecret>> {
     let start = word[scheme_end..].starts_with(b"://").then_some(scheme_end + 3)?;
     let url = &word[..skip(word, start, |byte| !byte.is_ascii_whitespace())];
+    let url = &url[..memchr::memmem::find(&url[start..], b"://").map_or(url.len(), |next| start + next)];
+    let last_at_before_path =
+        |from| memchr::memrchr(b'@', &url[..skip(url, from, |byte| !b"/?,".contains(&byte))]);
     let user_end = skip(url, start, |byte| !b":/?#@[".contains(&byte));
-    let secret = match url.get(user_end)? {
-        b'@' if rules::looks_random(&text(&url[start..user_end])) => unquoted(b"", word, start..user_end),
-        b':' => {
-            let port_end = skip(url, user_end + 1, |byte| byte.is_ascii_digit());
-            let is_port = port_end > user_end + 1 && url.get(port_end).is_some_and(|c| b"/?,".contains(c));
-            // People also paste passwords that contain `/` or `@` without encoding them.
-            let first_at = user_end + memchr::memchr(b'@', &url[user_end..]).filter(|_| !is_port)?;
-            let at = memchr::memrchr(b'@', &url[..skip(url, first_at, |byte| !b"/?,".contains(&byte))])?;
-            let is_image_digest = url[at..].starts_with(b"@sha256:");
-            (!is_image_digest).then(|| unquoted(&url[start..user_end], word, user_end + 1..at))?
-        }
-        _ => return None,
-    };
-    (!rules::is_placeholder(&text(&secret.value))).then_some(secret)
+    if url.get(user_end) == Some(&b'@') && rules::looks_random(&text(&url[start..user_end])) {
+        return Some(vec![unquoted(b"", word, start..user_end)]);
+    }
+    let colon = skip(url, user_end, |byte| !b":/?#[".contains(&byte));
+    let port_end = skip(url, (url.get(colon) == Some(&b':')).then_some(colon + 1)?, |c| c.is_ascii_digit());
+    let is_port = port_end > colon + 1 && url.get(port_end).is_some_and(|c| b"/?,\"".contains(c));
+    // The user can be an email address, but `git@host:owner/name@branch` has no password.
+    if is_port || (colon > user_end && last_at_before_path(colon)? < colon) {
+        return None;
+    }
+    let first_at = colon + memchr::memchr(b'@', &url[colon..])?;
+    let ends = [last_at_before_path(first_at)?, memchr::memrchr(b'@', url)?];
+    let ends = ends.into_iter().filter(|at| !url[*at..].starts_with(b"@sha256:"));
+    let passwords = ends.map(|at| unquoted(&url[start..colon], word, colon + 1..at));
+    Some(passwords.filter(|password| !rules::is_placeholder(&text(&password.value))).collect())
 }
 
 /// The token in the HTTP header `Authorization: Bearer TOKEN`.

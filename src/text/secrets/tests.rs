@@ -20,14 +20,26 @@ fn secrets_are_masked_in_every_form_of_argument() {
         "sh -c 'HF_TOKEN=SECRET python train.py --api-key SECRET; echo done'",
         r#"bash -lc "export HF_TOKEN='SECRET SECRET' && run --password \"SECRET\" --lr=1""#,
         r#"--settings '{"api_key": "SECRET", "lr": 1}' 'logger={api_key:SECRET,name:a}'"#,
-        "--db postgres://me:SECRET@localhost:5432/a redis://:SECRET/SECRET@SECRET@localhost/a@b",
+        "--db postgres://me:SECRET@localhost:5432/a redis://:SECRET/SECRET@SECRET@localhost/a",
+        "postgres://me:SECRET@SECRET/SECRET@127.0.0.1/db smtp://me@localhost:SECRET@localhost",
+        "--db a://me:SECRET@localhost/a,b://me:SECRET@localhost/b",
+        "--pwd SECRET --db_pwd SECRET MYSQL_PWD=SECRET --pass SECRET --password2 SECRET",
+        "--accesstoken SECRET --wandbkey SECRET --hf_token_write SECRET API_KEY_2=SECRET",
+        "--session_key SECRET --bot_token SECRET --private_key SECRET",
+        "curl -u me:SECRET --user=me:SECRET sh -c 'curl -u me:SECRET localhost'",
         "'http://localhost/data?access_token=SECRET&page=2'",
         "--header 'Authorization: Bearer SECRET' --header 'X-Api-Key: SECRET'",
     ];
     for (line, secret) in lines.into_iter().flat_map(|line| [(line, "x1"), (line, "longer-value")]) {
-        let expected = ["SECRET SECRET;SECRET", "SECRET/SECRET@SECRET", "SECRET SECRET", "SECRET"]
-            .iter()
-            .fold(line.to_owned(), |line, secret| line.replace(secret, "***"));
+        let expected = [
+            "SECRET SECRET;SECRET",
+            "SECRET/SECRET@SECRET",
+            "SECRET@SECRET/SECRET",
+            "SECRET SECRET",
+            "SECRET",
+        ]
+        .iter()
+        .fold(line.to_owned(), |line, secret| line.replace(secret, "***"));
         let arguments =
             words(&line.replace("SECRET_", "@@").replace("SECRET", secret).replace("@@", "SECRET_"));
         assert_eq!(masked_arguments(&arguments), words(&expected.replace("***_", "SECRET_")));
@@ -48,6 +60,33 @@ fn a_value_is_masked_for_its_shape() {
 }
 
 #[test]
+fn a_value_that_could_be_something_else_is_masked() {
+    for (line, expected) in [
+        ("--password -hunter22 --lr 1", "--password *** --lr 1"),
+        ("sh -c 'run --password -hunter22 -v'", "sh -c 'run --password *** -v'"),
+        ("--api_key --0123456789abcdef0123", "--api_key ***"),
+        ("--token_for_upload 0123456789abcdef0123", "--token_for_upload ***"),
+        ("--servicekey 0123456789abcdef0123", "--servicekey ***"),
+        ("redis://:pw@localhost/a@b", "redis://:***@b"),
+    ] {
+        assert_eq!(masked_arguments(&words(line)), words(expected));
+    }
+}
+
+#[test]
+fn tokens_and_url_passwords_are_masked_in_any_text() {
+    let token = format!("hf_{}", "aB".repeat(17));
+    for text in
+        ["bad token @@.", "('@@')", "key-@@", r"a\n@@", "a%0A@@", "\x1b[1m@@", "at a://me:@@@host/b c@d"]
+    {
+        let secret = if text.contains("://") { "p@ss/w0rd" } else { &token };
+        assert_eq!(Secrets::default().mask(&text.replacen("@@", secret, 1)), text.replacen("@@", "***", 1));
+    }
+    let ordinary = "hf_hub_download failed for tcp://localhost:29500 as me@localhost";
+    assert_eq!(Secrets::default().mask(ordinary), ordinary);
+}
+
+#[test]
 fn ordinary_arguments_are_not_masked() {
     let arguments = words(
         "--tokenizer bert --max_tokens 512 --pad_token '<pad>' --eos_token=</s> --eos_token_id 2 \
@@ -58,6 +97,9 @@ fn ordinary_arguments_are_not_masked() {
          TOKENIZERS_PARALLELISM=false 'api_key=${oc.env:KEY}' --prompt 'Next token: the secret is out' \
          hf_hub_download_directory_for_this_experiment sk-learn-baseline hf://datasets/a/b@main \
          --revision 0123456789abcdef0123456789abcdef01234567 ssh://git@localhost/a http://localhost:80/a@b \
+         --session_key user_id --token cls --bot_token '<bot>' --private_key data/k.pem --password -v \
+         --cache_key resnet50imagenet1k224 --pwd /work -u 1000:1000 -u me:me -u train.py --monkey patch \
+         --token_cache_dir cache/0123456789abcdef0123 ssh://git@localhost:owner/name@main \
          docker://ubuntu:22.04@sha256:0a sh -c 'run --hf_token $HF_TOKEN --api_key \"$(cat key)\"'",
     );
     assert_eq!(masked_arguments(&arguments), arguments);
@@ -88,7 +130,7 @@ proptest! {
     }
 
     #[test]
-    fn no_argument_causes_a_panic(arguments in vec(r#"(--token|a_secret|-c|a://|[=:@ '"\\,{é1/]){0,12}"#, 0..4)) {
+    fn no_argument_causes_a_panic(arguments in vec(r#"(--token|a_secret|-c|-u|a://|[=:@ '"\\,{é1/]){0,12}"#, 0..4)) {
         let arguments = Vec::from_iter(arguments.iter().map(OsString::from));
         let masked = masked_arguments(&arguments);
         prop_assert_eq!(masked.len(), arguments.len());
