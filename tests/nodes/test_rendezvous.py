@@ -123,7 +123,7 @@ def test_two_launchers_may_share_a_machine(job, option):
 
 
 @pytest.mark.parametrize(("options", "code"), [([], 0), (["--strict"], 78)])
-def test_differences_warn(job, options, code):
+def test_differences_between_nodes_give_a_warning(job, options, code):
     job.finish()
     job.start(*job.static(0), *options)
     job.start(*job.static(1), *options, driver={"driver_version": "590.1", "model": "Other"})

@@ -50,7 +50,7 @@ def test_more_is_refused_unless_it_is_fitted(slurm, step, option, asked, allocat
         ("-N3 --gres=gpu:2 -c2", "srun gpulaunch --nnodes=2", ["4"] * 4),
     ],
 )
-def test_less_is_accepted_with_a_note(slurm, box, allocation, command, expected):
+def test_a_request_smaller_than_the_allocation_gets_a_note(slurm, box, allocation, command, expected):
     (box.path / "torchrun").symlink_to(BINARY)
     job = slurm.finished(allocation, f"{command} worker.py")
     assert world_sizes(job) == expected

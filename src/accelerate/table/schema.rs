@@ -55,7 +55,7 @@ pub struct Key {
 pub enum Delivery {
     /// In the variable whose name is the group's prefix followed by the key's name.
     Derived,
-    /// In these variables. With several, each gets one item of the value.
+    /// The value is passed in these variables. If there are several, each gets one item of the value.
     Named(&'static [&'static str]),
     /// In no variable: only the launcher uses the key.
     LauncherOnly,

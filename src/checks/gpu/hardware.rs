@@ -93,7 +93,7 @@ pub fn recovery(card: &Health) -> Option<GpuProblem> {
         Recovery::Nothing => return None,
         Recovery::Reset => ("a reset".to_owned(), RESET),
         Recovery::Reboot => ("a reboot".to_owned(), REBOOT),
-        Recovery::DrainPeerTraffic => ("a halt to peer-to-peer traffic".to_owned(), RESET),
+        Recovery::DrainPeerTraffic => ("all peer-to-peer traffic to be stopped".to_owned(), RESET),
         Recovery::DrainAndReset => ("draining and a reset".to_owned(), RESET),
         Recovery::Other(number) => (format!("recovery action {number}"), REBOOT),
     };

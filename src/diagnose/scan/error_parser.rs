@@ -248,7 +248,7 @@ impl ErrorParser {
                 error.text.extend(["\n", text]);
                 return None;
             }
-            // However long a message is, a chained exception can follow it.
+            // A chained exception can follow a message of any length.
             if error.frame.is_some() && line.number < error.line + LONGEST_CHAIN {
                 return Some(kind);
             }

@@ -104,7 +104,7 @@ pub const SIGNATURES: &[&Signature] = &[
         cause: "torch could not open a tensor that it shares through /dev/shm: the limit on open files was \
                 reached, or something deleted the file",
         hint: "raise the limit with `ulimit -n 65536`; systemd empties /dev/shm when your last session on \
-               the node ends, unless you run `loginctl enable-idle_probe`",
+               the node ends, unless you run `loginctl enable-linger`",
         ..CAUSE
     },
     &Signature {

@@ -18,7 +18,7 @@ pub struct InstalledTorch {
     pub build: Build,
     /// What `torch.cuda.get_arch_list()` would return. It is not read for a job on CPUs.
     pub kernels: Option<Vec<Kernels>>,
-    /// Its CUDA libraries for which an older copy on `LD_LIBRARY_PATH` would be loaded instead.
+    /// torch's CUDA libraries that an older copy on `LD_LIBRARY_PATH` would replace.
     pub shadowed: Vec<ShadowedLibrary>,
 }
 

@@ -23,7 +23,7 @@ pub const TASK_PER_GPU: &str = "SLURM_JOB_ID=17 SLURM_JOB_NODELIST=node[1-2] SLU
     SLURM_TASKS_PER_NODE=4(x2) SLURM_STEP_TASKS_PER_NODE=4(x2) SLURM_PROCID=0 SLURM_LOCALID=0 SLURM_NODEID=0
     SLURM_CPUS_ON_NODE=4 SLURM_GPUS_ON_NODE=4 SLURM_STEP_GPUS=0,1,2,3 CUDA_VISIBLE_DEVICES=0,1,2,3";
 
-/// The words of `shape`, then of `changes`, which override them.
+/// The variables in `shape`. Those in `changes` override them.
 pub fn pairs<'a>(shape: &'a str, changes: &'a str) -> impl Iterator<Item = (&'a str, &'a str)> {
     shape.split_whitespace().chain(changes.split_whitespace()).filter_map(|word| word.split_once('='))
 }
