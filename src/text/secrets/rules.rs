@@ -17,6 +17,7 @@ const VARIANTS: &str = "admin dev new old prod read ro rw staging test value wri
 const DATA_KEYS: &str = "cache checkpoint ckpt column label metric partition sort state text";
 /// Directly before "key", these can mean a credential or a field of a data set.
 const FIELD_KEYS: &str = "account client session tracking";
+const SPECIAL_TOKENS: &str = "bos cls eos first last mask mean pad sep unk";
 const FILE_EXTENSIONS: &str = "cer crt der env json key p12 pem pfx pub txt yaml yml";
 /// The options of curl and similar programs that take `user:password`.
 const LOGIN_OPTIONS: &str = "-u --user --proxy-user --auth";
@@ -67,7 +68,9 @@ pub fn is_secret(name: &str, value: &str) -> bool {
         "key" if is_in(FIELD_KEYS, qualifier) && is_field_name(value) => false,
         "token" if value.starts_with(['<', '[']) && value.ends_with(['>', ']']) => false,
         // The example scripts of Hugging Face use `--token` for the credential.
-        "token" if before.is_empty() => !is_short_word(value) && value.parse::<i32>().is_err(),
+        "token" if before.is_empty() => {
+            !is_in(SPECIAL_TOKENS, &value.to_lowercase()) && value.parse::<i32>().is_err()
+        }
         "pass" | "pw" if before.is_empty() => value.parse::<f64>().is_err(),
         _ => is_in(QUALIFIERS, qualifier),
     }
@@ -129,10 +132,6 @@ fn is_file(value: &str) -> bool {
 
 fn is_field_name(value: &str) -> bool {
     (value == "id" || value.contains('_')) && value.chars().all(|c| c.is_ascii_lowercase() || c == '_')
-}
-
-fn is_short_word(value: &str) -> bool {
-    value.len() <= 5 && value.chars().all(char::is_alphabetic)
 }
 
 /// "wandb" and "key" for `--wandb-key`, `WANDB_KEY_2`, `wandb.key`, `wandbKey` and `--wandbkey_prod`.
