@@ -21,4 +21,5 @@ mod writer;
 
 pub use self::job::{JobContext, exit_code, job};
 pub use self::log::log;
+pub use self::rank::is_error_on_stdout;
 pub use self::signatures::Signature;

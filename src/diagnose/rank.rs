@@ -8,7 +8,7 @@ use super::exit_message::ExitMessage;
 use super::incident::{Fatality, Incident, Priority, RootCause, root_cause};
 use super::scan::{self, LAST_LINES, Scan};
 use super::signatures::ErrorRole;
-use crate::model::outcome::{RankEnd, Status};
+use crate::model::outcome::{RankEnd, Status, TailLine};
 
 /// If a process runs for longer than this after an error, the error was probably not fatal.
 const LONGEST_EXIT: Duration = Duration::from_secs(60);
@@ -146,6 +146,18 @@ impl<'a> RankEvidence<'a> {
         lines.reverse();
         lines
     }
+}
+
+/// Whether stdout shows an error that is more likely to have ended the rank than any error on stderr. A line
+/// that only mentions an error counts only if stderr is empty, as it is after `2>&1`.
+pub fn is_error_on_stdout(stdout: &[TailLine], stderr: &[TailLine]) -> bool {
+    let most_fatal = |lines: &[TailLine], limit| {
+        let scan = Scan::of_process(lines.iter().map(|line| line.text.as_str()));
+        scan.incidents.iter().map(|incident| incident.fatality).fold(limit, Fatality::min)
+    };
+    let limit = if stderr.is_empty() { Fatality::Harmless } else { Fatality::Mentioned };
+    let on_stdout = most_fatal(stdout, limit);
+    on_stdout < limit && on_stdout < most_fatal(stderr, limit)
 }
 
 /// The exception in a file that torch's `@record` wrote.

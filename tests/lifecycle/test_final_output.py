@@ -92,6 +92,51 @@ def test_the_logger_of_a_rank_that_is_stopped_passes_on_its_last_lines(job):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    "logger",
+    ["sleep 2; cat", 'lines=$(cat); sleep 2; echo "$lines"'],
+    ids=["before it reads", "after it reads"],
+)
+def test_a_logger_that_pauses_passes_on_the_output_of_a_failed_rank(job, logger):
+    launch_bash(job, f"[ $RANK = 0 ] && exec sleep 600\nexec > >({logger}) 2>&1\necho hello; exit 3")
+    assert job.exit_code() == 3
+    assert "hello" in job.node_of(1).output.splitlines()
+
+
+@pytest.mark.slow
+def test_a_daemon_with_a_pipe_on_its_stdin_outlives_a_successful_job(job):
+    launch_bash(job, "echo | (wait_for go; echo late $RANK) &")
+    assert set(job.exits()) == {0}
+    job.box.write("go", "")
+    wait_until(lambda: not job.box.survivors(), "every process to end")
+    assert all(f"late {rank}\n" in job.output for rank in range(2))
+
+
+@pytest.mark.parametrize("before", ["", "echo starting >&2"], ids=["empty stderr", "other text on stderr"])
+def test_a_traceback_on_a_separate_stdout_reaches_the_report(job, before):
+    script = f"[ $RANK = 0 ] && exec sleep 600\n{before}\n{LOGGER}python -c \"{{}}['label']\""
+    launch_bash(job, script, "--tee", 3, "--log-dir", "logs")
+    assert job.exit_code() == 1
+    assert all("KeyError: 'label'" in report["failure_text"] for report in job.reports())
+
+
+@pytest.mark.parametrize(
+    ("stdout", "stderr", "reason"),
+    [
+        ("echo 'retrying after CUDA out of memory'", "echo 'no label file' >&2", "no label file"),
+        ("python -c \"{}['retrying']\" 2>&1", "python -c \"{}['label']\"", "KeyError: 'label'"),
+    ],
+    ids=["a mention", "a traceback"],
+)
+def test_an_error_on_stdout_does_not_replace_the_reason_on_stderr(job, stdout, stderr, reason):
+    script = f"[ $RANK = 0 ] && exec sleep 600\n{stdout}; {stderr}; exit 1"
+    launch_bash(job, script, "--tee", 3, "--log-dir", "logs")
+    assert job.exit_code() == 1
+    text = job.reports()[-1]["failure_text"]
+    assert reason in text and "retrying" not in text
+
+
+@pytest.mark.slow
 def test_a_logger_that_never_ends_is_killed(job):
     launch_bash(job, "[ $RANK = 0 ] && exec sleep 600\nexec > >(while :; do sleep 0.05; done); exit 3")
     assert job.exit_code() == 3

@@ -201,6 +201,21 @@ def test_a_leftover_process_survives_a_write_after_the_pipe_was_closed(box, clos
     wait_until((box.path / "uploaded").exists, "the upload")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("redirection", "flags", "notices"),
+    [("", [], (0, 1)), ("2>&1", [], (1, 0)), ("2>errors", [], (1, 0)), ("", ["--redirects", 3], (0, 0))],
+    ids=["two pipes", "one pipe", "only stdout is a pipe", "no output goes to a pipe"],
+)
+def test_the_keeper_writes_a_notice_before_it_closes_a_pipe(box, redirection, flags, notices):
+    command = [BINARY, *job.options(1), "--log-dir", "logs", *flags, "--", "sh", "-c", UPLOAD]
+    launcher = box.start("-c", f'exec "$@" {redirection}', "sh", *command, program="sh")
+    streams = launcher.communicate(timeout=60)
+    box.write("go", "")
+    wait_until((box.path / "uploaded").exists, "the upload")
+    assert tuple(text.count("gpulaunch: closing this pipe") for text in streams) == notices
+
+
 def test_workers_inherit_no_blocked_or_ignored_signal(box):
     def spoil():
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())

@@ -61,7 +61,7 @@ pub enum KeeperReport {
         index: usize,
         exit: Exit,
     },
-    /// Sent when the watch of the loggers starts, and then at each change.
+    /// Sent when the watch of the loggers starts, and then at each change. `true` may be repeated.
     Loggers {
         are_busy: bool,
     },

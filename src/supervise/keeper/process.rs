@@ -6,6 +6,7 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
+use std::thread;
 use std::time::{Duration, Instant, SystemTime};
 
 use nix::poll::{PollFd, PollFlags, poll, ppoll};
@@ -27,6 +28,9 @@ use crate::supervise::output::{LeftoverRelay, StreamSpec};
 /// How long the keeper waits for killed processes if the launcher does not set the deadline.
 const KILL_TIMEOUT: Duration = Duration::from_secs(10);
 const RETRY_MILLISECONDS: u8 = 100;
+/// How long a process that was forked just before its rank's exit may take to connect its stdin.
+const LOGGER_START_TIMEOUT: Duration = Duration::from_millis(200);
+const LOGGER_START_INTERVAL: Duration = Duration::from_millis(10);
 
 /// The link is our stdout, which leaves stdin for the workers.
 pub fn main() -> u8 {
@@ -133,7 +137,10 @@ impl KeeperProcess {
             KeeperCommand::Stop(signal) => self.stop(signal.try_into().ok()?),
             KeeperCommand::Forward(signal) => self.forward(signal.try_into().ok()?),
             KeeperCommand::Broadcast(signal) => self.broadcast(signal.try_into().ok()?),
-            KeeperCommand::WatchLoggers => self.logger_watch = Some(LoggerWatch::new(true, Instant::now())),
+            KeeperCommand::WatchLoggers => {
+                self.wait_for_loggers_to_start();
+                self.logger_watch = Some(LoggerWatch::new(true, Instant::now()));
+            }
             KeeperCommand::StopLeftovers => self.stop_leftovers(),
             KeeperCommand::Kill => self.killing = true,
             KeeperCommand::AddStream { stream, descriptors } => {
@@ -202,7 +209,22 @@ impl KeeperProcess {
         }
     }
 
+    /// In `exec > >(logger); exit 1`, the rank can exit before the logger has the pipe on its stdin.
+    fn wait_for_loggers_to_start(&self) {
+        let deadline = Instant::now() + LOGGER_START_TIMEOUT;
+        let may_be_starting = |process: &Leftover| process.is_running && !process.is_logger;
+        while self.has_processes
+            && Instant::now() < deadline
+            && Tree::new().leftovers().iter().any(may_be_starting)
+        {
+            // This keeps the wait from using up the time between SIGTERM and SIGKILL.
+            self.report(&KeeperReport::Loggers { are_busy: true });
+            thread::sleep(LOGGER_START_INTERVAL);
+        }
+    }
+
     fn stop_leftovers(&mut self) {
+        self.wait_for_loggers_to_start();
         let tree = Tree::new();
         for Leftover { pid, is_logger, .. } in if self.has_processes { tree.leftovers() } else { Vec::new() }
         {

@@ -2,15 +2,16 @@
 
 use std::cell::OnceCell;
 use std::collections::{HashMap, HashSet};
-use std::fs;
-use std::os::unix::fs::FileTypeExt;
+use std::fs::{self, File};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::path::PathBuf;
 
 use nix::errno::Errno;
 use nix::sys::signal::{Signal, kill, killpg};
 use nix::unistd::Pid;
 
-use super::loggers::Leftover;
+use super::loggers::{InputPipe, Leftover};
 use super::wrapper::{Process, ProcessKind};
 use crate::sys::proc::{self, Stat};
 
@@ -37,8 +38,8 @@ impl Tree {
             descriptor_target(id, 0) != inherited
                 && fs::metadata(format!("/proc/{id}/fd/0")).is_ok_and(|stdin| stdin.file_type().is_fifo())
         };
-        let readers = all.iter().copied().filter(reads_own_pipe);
-        let loggers: HashSet<_> = readers.flat_map(|id| self.subtree(id)).collect();
+        let readers: HashSet<_> = all.iter().copied().filter(reads_own_pipe).collect();
+        let loggers: HashSet<_> = readers.iter().flat_map(|&id| self.subtree(id)).collect();
         let to_process_id = self.to_process_id();
         let sample = |id| {
             let status = ProcStatus::of(id);
@@ -46,8 +47,8 @@ impl Tree {
             Some(Leftover {
                 pid: to_process_id(id)?,
                 is_logger: loggers.contains(&id),
-                stdin: descriptor_target(id, 0),
-                stdout: descriptor_target(id, 1),
+                input: readers.get(&id).copied().and_then(input_pipe),
+                outputs: [1, 2].into_iter().filter_map(|output| descriptor_target(id, output)).collect(),
                 is_running: status.field("State:").starts_with(['R', 'D']),
                 context_switches: count("voluntary_ctxt_switches:") + count("nonvoluntary_ctxt_switches:"),
             })
@@ -121,6 +122,16 @@ impl Tree {
 fn reads_output_of(shell: i32, reader: i32) -> bool {
     let pipe = descriptor_target(reader, 0).filter(|target| target.to_string_lossy().starts_with("pipe:"));
     pipe.is_some() && [1, 2].into_iter().any(|output| descriptor_target(shell, output) == pipe)
+}
+
+fn input_pipe(id: i32) -> Option<InputPipe> {
+    let mut unread: libc::c_int = 0;
+    let flags = libc::O_NONBLOCK | libc::O_NOCTTY;
+    if let Ok(pipe) = File::options().read(true).custom_flags(flags).open(format!("/proc/{id}/fd/0")) {
+        // SAFETY: the descriptor is open, and FIONREAD writes one `c_int`. It takes nothing out of the pipe.
+        unsafe { libc::ioctl(pipe.as_raw_fd(), libc::FIONREAD, &raw mut unread) };
+    }
+    Some(InputPipe { name: descriptor_target(id, 0)?, unread_bytes: unread.try_into().unwrap_or(0) })
 }
 
 fn descriptor_target(id: i32, descriptor: u8) -> Option<PathBuf> {

@@ -12,7 +12,7 @@ use super::logs::{Duplicate, ErrorFile, Logs};
 use super::route::{self, OutputRoute, StdStream};
 use super::stream::{ConsoleOutput, WorkerStream};
 use super::stream_set::StreamSet;
-use super::tail::Tail;
+use super::tail::{self, Tail};
 use super::terminal::Modes;
 use crate::model::finding::Finding;
 use crate::model::outcome::TailLine;
@@ -94,9 +94,9 @@ impl<'a> Relay<'a> {
     ) -> Result<OwnedFd, Finding> {
         let SupervisorSettings { logging, host, .. } = self.settings;
         let route = OutputRoute::of(logging, worker.local_rank, side);
-        let (console, duplicate, tail) = match side {
-            StdStream::Stdout => (&self.outputs.stdout, &self.duplicates[0], None),
-            StdStream::Stderr => (&self.outputs.stderr, &self.duplicates[1], Some(Tail::default())),
+        let (console, duplicate) = match side {
+            StdStream::Stdout => (&self.outputs.stdout, &self.duplicates[0]),
+            StdStream::Stderr => (&self.outputs.stderr, &self.duplicates[1]),
         };
         let stream_id = StreamId { attempt: self.attempt, stream: self.streams.len() };
         let display = match route {
@@ -110,6 +110,7 @@ impl<'a> Relay<'a> {
             _ => None,
         };
         let log = self.logs.stream_file(directory.filter(|_| route.logged), side)?;
+        let tail = Some(Tail::new(side));
         let (stream, their_end) = WorkerStream::open(display, log, tail).map_err(findings::no_resources)?;
         self.streams.push(stream);
         Ok(their_end)
@@ -157,12 +158,17 @@ impl<'a> Relay<'a> {
         self.outputs.writers().iter().for_each(|writer| writer.flush_until(deadline));
 
         // A worker's stderr comes after its stdout, if it has one of its own.
-        let workers = self.streams.split_inclusive_mut(|stream| stream.has_tail());
+        let workers = self.streams.split_inclusive_mut(|stream| stream.is_stderr());
         let captured = |(streams, error_file): (&mut [WorkerStream], ErrorFile)| {
             let (stderr, stdout) = streams.split_last_mut()?;
+            let mut tail = stderr.take_tail();
+            let is_merged = !succeeded
+                && stdout
+                    .first_mut()
+                    .is_some_and(|out| tail::add_stdout_with_error(&mut tail, out.take_tail()));
             Some(CapturedOutput {
-                tail: stderr.take_tail(),
-                last_stdout: stdout.first().and_then(WorkerStream::last_read),
+                tail,
+                last_stdout: stdout.first().filter(|_| !is_merged).and_then(WorkerStream::last_read),
                 error_file,
             })
         };

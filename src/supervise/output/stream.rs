@@ -12,6 +12,7 @@ use super::console::Console;
 use super::handover::{ConsoleSpec, StreamSpec};
 use super::lines::{ConsoleState, LineBuffer, StreamId};
 use super::logs::Duplicate;
+use super::route::StdStream;
 use super::tail::Tail;
 use super::terminal;
 use super::writer::Destination;
@@ -213,8 +214,8 @@ impl WorkerStream {
         self.last_read
     }
 
-    pub fn has_tail(&self) -> bool {
-        self.tail.is_some()
+    pub fn is_stderr(&self) -> bool {
+        self.tail.as_ref().is_some_and(|tail| tail.side == StdStream::Stderr)
     }
 
     pub fn take_tail(&mut self) -> Vec<TailLine> {

@@ -1,8 +1,10 @@
-//! The end of a rank's stderr, for the failure report.
+//! The end of a rank's stream, for the failure report.
 
 use std::collections::VecDeque;
 use std::time::SystemTime;
 
+use super::route::StdStream;
+use crate::diagnose;
 use crate::model::outcome::TailLine;
 
 /// Room for a long traceback and the C++ frames that follow it.
@@ -11,8 +13,8 @@ const MAX_LINES: usize = 1000;
 const MAX_LINE_BYTES: usize = 4096;
 
 /// The bytes become lines only at the end, so that relaying stays cheap.
-#[derive(Default)]
 pub struct Tail {
+    pub side: StdStream,
     bytes: VecDeque<u8>,
     written: u64,
     /// For each chunk that ended a line, and for the latest chunk: the total bytes written, and the time.
@@ -21,6 +23,10 @@ pub struct Tail {
 }
 
 impl Tail {
+    pub fn new(side: StdStream) -> Self {
+        Self { side, bytes: VecDeque::new(), written: 0, marks: VecDeque::new(), latest_ended_a_line: false }
+    }
+
     pub fn push(&mut self, chunk: &[u8], now: SystemTime) {
         let kept = &chunk[chunk.len().saturating_sub(CAPACITY)..];
         self.bytes.reserve_exact(CAPACITY - self.bytes.len());
@@ -52,6 +58,18 @@ impl Tail {
     }
 }
 
+/// Adds the lines of stdout if the rank's error is there, as after `2>&1`. The result is what the rank would
+/// have left if both streams shared a pipe. Returns whether they were added.
+pub fn add_stdout_with_error(tail: &mut Vec<TailLine>, stdout: Vec<TailLine>) -> bool {
+    let has_error = diagnose::is_error_on_stdout(&stdout, tail);
+    if has_error {
+        tail.splice(..0, stdout);
+        tail.sort_by_key(|line| line.at);
+        tail.drain(..tail.len().saturating_sub(MAX_LINES));
+    }
+    has_error
+}
+
 /// The last version of a line that was redrawn with carriage returns.
 fn last_drawn(line: &[u8]) -> String {
     let mut drawings = line.rsplit(|&byte| byte == b'\r' || byte == b'\n');
@@ -67,7 +85,7 @@ mod tests {
 
     /// Each line with the index of the chunk that gave it its time.
     fn lines_of<C: AsRef<[u8]>>(chunks: impl IntoIterator<Item = C>) -> Vec<(u64, String)> {
-        let mut tail = Tail::default();
+        let mut tail = Tail::new(StdStream::Stderr);
         for (second, chunk) in (0..).zip(chunks) {
             tail.push(chunk.as_ref(), UNIX_EPOCH + Duration::from_secs(second));
             assert!(tail.bytes.capacity() <= CAPACITY && tail.marks.len() <= MAX_LINES + 1);
