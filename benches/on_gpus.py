@@ -8,6 +8,7 @@ import sys
 import time
 from typing import Iterator
 
+import hangs
 from measure import TORCHRUN, Bench, Row, medians, shown, wall_time
 
 # Prints how long it takes to load and initialise the driver, which no launcher can avoid.
@@ -77,4 +78,4 @@ def all_reduce(bench: Bench) -> Iterator[Row]:
     yield Row("launch to a finished NCCL all-reduce", ours_shown, beside, "+3%", ours <= 1.03 * bare)
 
 
-ROWS = [gpu_start, refusal, all_reduce]
+ROWS = [gpu_start, refusal, all_reduce, hangs.step_time, hangs.mismatch]

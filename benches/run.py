@@ -14,6 +14,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import hangs
 import on_cpus
 import on_gpus
 from measure import Bench
@@ -22,7 +23,7 @@ BINARY = Path(__file__).parent.parent / "target/release/gpulaunch"
 
 
 def main() -> int:
-    groups = {group.__name__: group for group in [*on_cpus.ROWS, *on_gpus.ROWS]}
+    groups = {group.__name__: group for group in [*on_cpus.ROWS, hangs.analysis, *on_gpus.ROWS]}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--binary", type=Path, default=BINARY)
     parser.add_argument("groups", nargs="*", metavar="GROUP", help=", ".join(groups))

@@ -150,9 +150,9 @@ options! {
         shutdown_timeout: Duration as "SECONDS", Torchrun;
         /// Signals that are forwarded and end the job [default: SIGTERM,SIGINT,SIGHUP,SIGQUIT]
         signals_to_handle: Vec<Signal> as "LIST", Torchrun;
-        /// Show the workers' stacks after this long without output; 0 turns this off [default: 5m]
+        /// Report a hang after this long without progress. 0 turns the watch off [default: 5m]
         hang_timeout: Duration as "TIME", Gpulaunch;
-        /// What to do after `--hang-timeout`: `report` or `kill` [default: report]
+        /// What to do with a job that hangs: `report` or `kill` [default: report]
         on_hang: OnHang as "ACTION", Gpulaunch;
         /// Do not load the guard into Python workers
         no_guard: (), Gpulaunch;

@@ -5,9 +5,11 @@ use std::time::{Duration, SystemTime};
 use super::incident::{Fatality, Incident, Priority, RootCause};
 use super::rank::RankEvidence;
 use super::signatures::{ErrorRole, HANG, LEFT_EARLY, STORE_GONE};
+use crate::model::evidence::HangEvidence;
 use crate::model::exit;
 use crate::model::failure::Failure;
 use crate::model::outcome::{Ending, Outcome, RankEnd, Status};
+use crate::monitor::errors;
 use crate::text;
 
 /// The exit code that the `timeout` command uses.
@@ -24,10 +26,20 @@ pub struct JobContext<'a> {
     /// The command that runs it again with launch blocking.
     pub rerun: &'a str,
     pub launch_blocking: bool,
+    /// What the ranks were doing, if the attempt hung or a collective failed.
+    pub hang: Option<&'a HangEvidence>,
 }
 
 /// `None` if nothing failed: the job finished, or it stopped on request.
 pub fn job(outcome: &Outcome, context: &JobContext<'_>) -> Option<Failure> {
+    let mut failure = from_output(outcome, context)?;
+    if let Some(evidence) = context.hang {
+        failure.add_hang_evidence(evidence, outcome);
+    }
+    Some(failure)
+}
+
+fn from_output(outcome: &Outcome, context: &JobContext<'_>) -> Option<Failure> {
     let unfinished_ranks = unfinished_ranks(outcome);
     let Some((failed_first, root_cause)) = failed_first(&unfinished_ranks, outcome.ending) else {
         return (outcome.ending == Ending::Hung).then(hang);
@@ -77,10 +89,14 @@ pub fn exit_code(outcome: &Outcome) -> u8 {
         }
         Ending::RankFailed | Ending::Elsewhere => {
             let unfinished_ranks = unfinished_ranks(outcome);
-            let status = failed_first(&unfinished_ranks, outcome.ending)
-                .and_then(|(failed_first, _)| failed_first.own_status());
-            // If the launcher had not stopped the rank, Python would have exited with 1.
-            status.map_or(exit::FAILURE, Status::exit_code)
+            let Some((rank, cause)) = failed_first(&unfinished_ranks, outcome.ending) else {
+                return exit::FAILURE;
+            };
+            // If the launcher had not stopped the rank, torch's watchdog would have aborted it, or Python would
+            // have exited with 1.
+            let is_watchdog = cause.incident.text.lines().any(errors::is_watchdog_timeout);
+            let if_not_stopped = if is_watchdog { exit::for_signal(libc::SIGABRT) } else { exit::FAILURE };
+            rank.own_status().map_or(if_not_stopped, Status::exit_code)
         }
     }
 }

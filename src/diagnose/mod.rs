@@ -5,6 +5,7 @@
 //! for a saved log. `node_evidence` adds what the node shows after the failure.
 
 mod assertion;
+mod collective;
 mod exit_message;
 mod failure;
 mod incident;
@@ -21,5 +22,6 @@ mod writer;
 
 pub use self::job::{JobContext, exit_code, job};
 pub use self::log::log;
+pub use self::node_evidence::gpu_condition;
 pub use self::rank::is_error_on_stdout;
 pub use self::signatures::Signature;

@@ -7,6 +7,7 @@ use crate::facts::gpu::{Device, Driver, Gpus, Xid};
 use crate::facts::host::Space;
 use crate::model::failure::Failure;
 use crate::model::finding::{Fault, Severity};
+use crate::model::snapshot::GpuCondition;
 
 use crate::text::count;
 
@@ -49,16 +50,15 @@ impl Failure {
 
     /// `facts` must come from the node of the rank that failed first.
     pub fn add_gpu_evidence(&mut self, facts: &GpusAfterFailure) {
-        if self.gpu.is_none() {
-            return;
-        }
+        let Some(entry) = &self.gpu else { return };
         let gpus = &facts.gpus;
-        let own_gpu = self.device(gpus, facts.mask.as_deref());
+        let own_gpu = device(entry, facts);
         if let Some(hardware_fault) = hardware_fault(gpus, own_gpu, facts.xids.as_deref().unwrap_or_default())
         {
             self.set_cause(&GPU_FAULT);
             self.fault_reason = Some(format!("the node: {hardware_fault}"));
             self.notes.clear();
+            self.collective_report.clear();
             self.rerun = None;
             return;
         }
@@ -79,16 +79,27 @@ impl Failure {
             None => format!("unknown: {health}"),
         });
     }
+}
 
-    fn device<'a>(&self, gpus: &'a Gpus, mask: Option<&str>) -> Option<&'a Device> {
-        let entry = self.gpu.as_deref()?;
-        let index = match mask {
-            Some(mask) => mask.split(',').position(|named| named.trim() == entry),
-            None => entry.parse().ok(),
-        };
-        let devices = gpus.visible.devices();
-        devices.iter().find(|device| device.uuid == entry).or_else(|| devices.get(index?))
+/// The state of the GPU with this entry of `CUDA_VISIBLE_DEVICES`, if it is known.
+pub fn gpu_condition(entry: &str, facts: &GpusAfterFailure) -> Option<GpuCondition> {
+    let own_gpu = device(entry, facts);
+    // Each rank is asked about separately, so another GPU's Xid is not this rank's fault.
+    let is_own = |xid: &&Xid| own_gpu.is_none_or(|gpu| gpu.pci_address.as_ref() == Some(&xid.pci_address));
+    let xids: Vec<_> = facts.xids.iter().flatten().filter(is_own).cloned().collect();
+    match hardware_fault(&facts.gpus, own_gpu, &xids) {
+        Some(fault) => Some(GpuCondition::Faulty(format!("has a fault: {fault}"))),
+        None => facts.gpus.why_health_is_unknown().is_none().then_some(GpuCondition::Healthy),
     }
+}
+
+fn device<'a>(entry: &str, facts: &'a GpusAfterFailure) -> Option<&'a Device> {
+    let index = match &facts.mask {
+        Some(mask) => mask.split(',').position(|named| named.trim() == entry),
+        None => entry.parse().ok(),
+    };
+    let devices = facts.gpus.visible.devices();
+    devices.iter().find(|device| device.uuid == entry).or_else(|| devices.get(index?))
 }
 
 /// What is wrong with the hardware. For the other visible GPUs only new faults count, because the job may not

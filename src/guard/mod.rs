@@ -2,8 +2,13 @@
 
 mod archive;
 mod channel;
+mod connection;
 mod late;
 mod protocol;
+mod rank;
+mod recorder;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -14,22 +19,33 @@ use std::time::{Duration, Instant};
 use uuid::Uuid;
 
 use self::archive::GuardArchive;
-use self::channel::GuardConnection;
-use self::protocol::StacksReply;
+use self::connection::GuardConnection;
+use self::protocol::VariablesReply;
+use self::rank::RankProcesses;
 use crate::model::environment::{Environment, Variables};
 use crate::model::finding::Finding;
+use crate::model::snapshot::{RankCounters, RankSnapshot};
 use crate::model::source::Source;
-use crate::model::stacks::{RankStack, RankState};
 use crate::plan::Worker;
 
 const SETTINGS: &str = "GPULAUNCH_GUARD";
 const PYTHONPATH: &str = "PYTHONPATH";
-/// Enough for a loaded machine to give the GIL to the guard's thread.
-const REPLY_TIMEOUT: Duration = Duration::from_secs(5);
-const FORCED_STACK_TIMEOUT: Duration = Duration::from_millis(500);
+/// A later reply is used by the next call of [`Guard::counters`].
+const COUNTERS_TIMEOUT: Duration = Duration::from_millis(300);
 
 /// The connected Python processes of each rank, oldest first. A wrapper may start several.
-type ConnectionsByRank = BTreeMap<u32, Vec<GuardConnection>>;
+type ConnectionsByRank = BTreeMap<u32, Vec<Arc<GuardConnection>>>;
+
+/// What a snapshot reads besides the stacks.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct SnapshotDepth {
+    /// The calls in the flight recorder.
+    pub entries: bool,
+    /// With `entries`, the line that made each call.
+    pub frames: bool,
+    /// Also gets a stack from a rank that holds the GIL, but can crash that rank.
+    pub before_kill: bool,
+}
 
 pub struct Guard {
     archive: GuardArchive,
@@ -47,8 +63,8 @@ impl Guard {
         let on_connect = move |connection: GuardConnection| {
             let mut connections = lock(&connections);
             let of_rank = connections.entry(connection.identity.rank).or_default();
-            of_rank.retain(|earlier| !earlier.has_exited());
-            of_rank.push(connection);
+            of_rank.retain(|earlier| !earlier.has_exited() || earlier.has_final_entries());
+            of_rank.push(Arc::new(connection));
         };
         channel::listen(&guard.socket, on_connect, warn)?;
         Ok(guard)
@@ -61,56 +77,40 @@ impl Guard {
         worker.variables.extend(variables);
     }
 
-    /// Asks these ranks for their stacks, and waits a few seconds at most. `before_kill` also gets a
-    /// stack from a rank that holds the GIL, but can crash that rank. Without it, this is always safe.
-    pub fn collect(&self, ranks: &[u32], before_kill: bool) -> Vec<RankStack> {
-        // Move the connections out of the lock, so that other guards can connect while we wait.
-        let mut asked = std::mem::take(&mut *lock(&self.connections));
-        asked.values_mut().flatten().for_each(GuardConnection::request::<StacksReply>);
-        let deadline = Instant::now() + REPLY_TIMEOUT;
-        let mut trainers: BTreeMap<_, _> = asked
-            .iter_mut()
-            .filter_map(|(rank, pythons)| Some((*rank, training_process(pythons, deadline)?)))
-            .collect();
-        if before_kill {
-            force_stacks(trainers.values_mut().filter(|(_, state)| *state == RankState::NoAnswer).collect());
-        }
-        let stack_of = |&rank| RankStack {
-            rank,
-            state: trainers.remove(&rank).map_or(RankState::Unguarded, |(_, state)| state),
-        };
-        let stacks = ranks.iter().map(stack_of).collect();
-        let mut connections = lock(&self.connections);
-        for (rank, older) in asked {
-            connections.entry(rank).or_default().splice(..0, older);
-        }
-        stacks
+    /// Reads these ranks' counters, and waits a fraction of a second at most. A rank is left out if it has
+    /// no guard or does not answer, unless it has exited or is in a debugger.
+    pub fn counters(&self, ranks: &[u32]) -> Vec<RankCounters> {
+        let ranks = self.processes(ranks);
+        ranks.iter().for_each(RankProcesses::request_counters);
+        let deadline = Instant::now() + COUNTERS_TIMEOUT;
+        ranks.iter().filter_map(|rank| rank.counters(deadline)).collect()
+    }
+
+    /// One snapshot for each of these ranks, without its host and GPU. Waits about 6 seconds at most, or 9
+    /// with frames. It can run at the same time as [`Self::counters`].
+    pub fn snapshots(&self, ranks: &[u32], depth: SnapshotDepth) -> Vec<RankSnapshot> {
+        rank::snapshots(&self.processes(ranks), depth)
+    }
+
+    /// The current values of these variables in the rank's script. `None` if its guard does not answer.
+    pub fn variables<'a>(
+        &self,
+        rank: u32,
+        names: impl Iterator<Item = &'a str>,
+    ) -> Option<BTreeMap<String, String>> {
+        let VariablesReply(mut all) = self.processes(&[rank]).first()?.ask()?;
+        Some(names.filter_map(|name| all.remove_entry(name)).collect())
+    }
+
+    fn processes(&self, ranks: &[u32]) -> Vec<RankProcesses> {
+        let connections = lock(&self.connections);
+        let pythons = |rank| connections.get(rank).cloned().unwrap_or_default();
+        ranks.iter().map(|rank| RankProcesses { rank: *rank, pythons: pythons(rank) }).collect()
     }
 }
 
-/// Chooses the Python process of a rank that runs the training. It prefers a process that is alive,
-/// then a process that has imported torch, then the newest.
-fn training_process(
-    pythons: &mut [GuardConnection],
-    deadline: Instant,
-) -> Option<(&mut GuardConnection, RankState)> {
-    let replies = pythons.iter_mut().map(|python| {
-        let state = python.read_stacks(deadline);
-        (python, state)
-    });
-    replies.max_by_key(|(python, state)| (*state != RankState::Exited, python.torch))
-}
-
-fn force_stacks(unresponsive: Vec<&mut (&mut GuardConnection, RankState)>) {
-    unresponsive.iter().for_each(|(python, _)| python.force_stack());
-    let deadline = Instant::now() + FORCED_STACK_TIMEOUT;
-    for (python, state) in unresponsive {
-        *state = python.read_forced_stack(deadline);
-    }
-}
-
-fn lock(connections: &Mutex<ConnectionsByRank>) -> MutexGuard<'_, ConnectionsByRank> {
-    connections.lock().unwrap_or_else(PoisonError::into_inner)
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// The variables that load the guard and hold its settings. `settings.py` reads them.

@@ -2,15 +2,20 @@
 //!
 //! A guard opens a connection with a [`FirstMessage`] in JSON. If that names its rank, the connection
 //! stays open. The launcher then sends requests as `SERIAL NAME`, and the guard sends each reply as
-//! `{"serial": SERIAL, "body": ...}`. A guard skips a request if a newer one of the same name is
-//! waiting, and sends no reply if its handler fails.
+//! `SERIAL NAME JSON`. A guard skips a request if a newer one of the same name is waiting, and replies
+//! with `null` if it has no answer. When a communication error ends its process, it sends the replies
+//! [`FinalEntries`] and [`FinalFrames`] without a request.
 //!
-//! To add a request, implement [`ReplyBody`] here and add its name to `HANDLERS` in `channel.py`.
+//! To add a request, implement [`ReplyBody`] here and add a handler in `channel.py`, or in `reader.py` if
+//! it can block.
+
+use std::collections::BTreeMap;
 
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::late::LateChange;
+use super::recorder::{EntryFrames, RecorderDump};
 use crate::model::stacks::Threads;
 
 #[derive(Deserialize)]
@@ -46,17 +51,58 @@ impl ReplyBody for StacksReply {
     const REQUEST: &str = "stacks";
 }
 
-pub fn request_line<Body: ReplyBody>(serial: u32) -> String {
+/// The numbers are absent until the script has created a process group.
+#[derive(Clone, Copy, Default, Deserialize)]
+#[serde(default)]
+pub struct CountersReply {
+    pub has_torch: bool,
+    pub is_in_debugger: bool,
+    pub enqueued: u64,
+    pub completed: u64,
+    pub is_waiting: bool,
+}
+
+impl ReplyBody for CountersReply {
+    const REQUEST: &str = "counters";
+}
+
+/// The script's variables for NCCL and the flight recorder.
+#[derive(Deserialize)]
+pub struct VariablesReply(pub BTreeMap<String, String>);
+
+impl ReplyBody for VariablesReply {
+    const REQUEST: &str = "variables";
+}
+
+impl ReplyBody for RecorderDump {
+    const REQUEST: &str = "entries";
+}
+
+impl ReplyBody for EntryFrames {
+    const REQUEST: &str = "frames";
+}
+
+#[derive(Deserialize)]
+pub struct FinalEntries(pub RecorderDump);
+
+impl ReplyBody for FinalEntries {
+    const REQUEST: &str = "final_entries";
+}
+
+#[derive(Deserialize)]
+pub struct FinalFrames(pub EntryFrames);
+
+impl ReplyBody for FinalFrames {
+    const REQUEST: &str = "final_frames";
+}
+
+pub fn request_line<Body: ReplyBody>(serial: u64) -> String {
     format!("{serial} {}\n", Body::REQUEST)
 }
 
-/// Returns `None` if `line` is not the reply to the request with this serial number.
-pub fn parse_reply<Body: ReplyBody>(line: &str, serial: u32) -> Option<Body> {
-    #[derive(Deserialize)]
-    struct GuardReply<Body> {
-        serial: u32,
-        body: Body,
-    }
-    let reply: GuardReply<Body> = serde_json::from_str(line).ok()?;
-    (reply.serial == serial).then_some(reply.body)
+/// The serial number, the name of the request and the JSON. Returns `None` if `line` is not a reply.
+pub fn split_reply(line: &str) -> Option<(u64, &str, &str)> {
+    let (serial, rest) = line.split_once(' ')?;
+    let (request, body) = rest.split_once(' ')?;
+    Some((serial.parse().ok()?, request, body))
 }

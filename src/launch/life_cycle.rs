@@ -4,6 +4,7 @@ use super::group::{self, Group};
 use super::preflight::Preflight;
 use super::smoke::{AllReduceRun, SmokeTest};
 use super::state::{Attempt, JobState};
+use super::watch::Watch;
 use super::{finish, report_file, restart};
 use crate::diagnose;
 use crate::model::attempt::{AttemptResults, Conclusion};
@@ -167,8 +168,17 @@ impl LifeCycle<'_> {
         let own = AttemptResults { outcome, errors, max_restarts, is_stopping, lacks_launcher: false };
         let Preflight { request, plan, .. } = &self.preflight;
         let rerun = &request.command_line_with("--launch-blocking");
-        let context = diagnose::JobContext { rerun, launch_blocking: plan.launch_blocking.value };
-        self.group.conclude(own, &|results| restart::decide(number, results, &context))
+        let watch = self.group.started_runner().map(|runner| runner.watch.clone());
+        self.group.conclude(own, &|results| {
+            // Read only now: other launchers' workers can hang long after ours have finished.
+            let hang = watch.as_ref().and_then(Watch::evidence);
+            let launch_blocking = plan.launch_blocking.value;
+            restart::decide(
+                number,
+                results,
+                &diagnose::JobContext { rerun, launch_blocking, hang: hang.as_ref() },
+            )
+        })
     }
 
     fn record_attempt(&mut self, Conclusion { outcome, errors, decision, prints_failure }: Conclusion) {

@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use super::preflight::Preflight;
-use super::watch::{Watch, Watcher, WholeJob};
+use super::watch::{Watch, WatchedAttempt, Watcher, WholeJob};
 use crate::facts::after_failure::Baseline;
+use crate::guard::Guard;
 use crate::model::failure::Failure;
 use crate::model::finding::Finding;
 use crate::model::outcome::Outcome;
@@ -18,7 +19,8 @@ pub struct Runner {
     pub supervisor: Supervisor,
     /// After the supervisor, so that our text stays in order until the workers' output is written.
     _redirection: Redirection,
-    watch: Watch,
+    guard: Option<Arc<Guard>>,
+    pub watch: Watch,
     job: Arc<dyn WholeJob>,
     reporter: Reporter,
     /// This node's counters from the start of the latest attempt.
@@ -40,13 +42,35 @@ impl Runner {
             logging: if request.mode == Mode::Launch { request.logging.clone() } else { Logging::default() },
             host: preflight.facts.node_name().to_owned(),
             under_scheduler: request.environment.scheduler().is_some(),
+            inspects_errors: request.supervision.guard,
         })?;
         let console = supervisor.handle();
         let _redirection = reporter.redirect(move |text| console.print(text));
-        let (watch, commands) = Watch::new(&request.supervision, supervisor.handle());
+        // A job also runs without a guard, so it is not an error if the guard cannot be set up.
+        let warnings = supervisor.handle();
+        let guard = request.supervision.guard.then(|| Guard::prepare(move |warning| warnings.warn(warning)));
+        let guard = guard
+            .transpose()
+            .inspect_err(|error| tracing::warn!(%error, "no guard"))
+            .ok()
+            .flatten()
+            .map(Arc::new);
+
+        let (watch, commands) = Watch::new();
         let (job, link) = connect(supervisor.handle(), watch.clone())?;
-        Watcher::spawn(&watch, commands, Arc::clone(&job), reporter.clone());
-        Ok((Self { supervisor, _redirection, watch, job, reporter: reporter.clone(), baseline: None }, link))
+        let watcher = Watcher {
+            watch: watch.clone(),
+            job: Arc::clone(&job),
+            guard: guard.clone(),
+            supervisor: supervisor.handle(),
+            supervision: request.supervision.clone(),
+            reporter: reporter.clone(),
+        };
+        watcher.spawn(commands);
+        Ok((
+            Self { supervisor, _redirection, guard, watch, job, reporter: reporter.clone(), baseline: None },
+            link,
+        ))
     }
 
     pub fn handle(&self) -> Handle {
@@ -61,9 +85,19 @@ impl Runner {
         workers: &[Worker],
         findings: &mut Vec<Finding>,
     ) -> Result<Outcome, Finding> {
-        self.baseline = Some(Baseline::take());
-        let workers = self.watch.add_guard(workers, &preflight.request.environment);
-        self.supervisor.run(attempt, &place.run_id, &workers, &mut |notice| {
+        let mut workers = workers.to_vec();
+        if let Some(guard) = &self.guard {
+            workers.iter_mut().for_each(|worker| guard.add_to_worker(worker, &preflight.request.environment));
+        }
+        self.watch.start(WatchedAttempt {
+            host: preflight.facts.node_name().to_owned(),
+            ranks: workers.iter().map(|worker| (worker.rank, worker.gpu.clone())).collect(),
+            world_size: place.world_size,
+            working_directory: preflight.facts.working_directory.clone(),
+            baseline: self.baseline.insert(Baseline::take()).clone(),
+            probe: preflight.probe_settings(),
+        });
+        let outcome = self.supervisor.run(attempt, &place.run_id, &workers, &mut |notice| {
             match &notice {
                 Notice::Started => preflight.idle_probe.workers_started(),
                 Notice::Warning(warning) => findings.extend(self.reporter.warn(warning.clone())),
@@ -71,7 +105,9 @@ impl Runner {
             }
             self.watch.notice(&notice, self.job.as_ref());
             self.job.notice(&notice);
-        })
+        });
+        self.watch.workers_ended();
+        outcome
     }
 
     /// Prints the failure, and adds what the latest attempt left on this node, such as an OOM kill or a GPU

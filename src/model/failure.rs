@@ -2,12 +2,15 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::collective::Collective;
 use super::finding::Fault;
 use super::outcome::Status;
+use super::stacks::StackGroup;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Failure {
-    /// The rank that failed first. This field and the next three are absent if a log does not show them.
+    /// The rank to blame: the one that failed first, or the one that the others waited for.
+    /// This field and the next three are absent if a log does not show them.
     pub rank: Option<u32>,
     pub host: Option<String>,
     /// Its entry of `CUDA_VISIBLE_DEVICES`.
@@ -35,6 +38,12 @@ pub struct Failure {
     /// What the rank printed last, if it printed no error.
     pub last_lines: Vec<String>,
     pub others: Others,
+    /// The collective at the root of a hang or a communication error, if the flight recorder showed one.
+    pub collective: Option<Collective>,
+    /// The lines that explain `collective`, if it is the cause.
+    pub collective_report: Vec<String>,
+    /// The ranks' stacks, if they were taken.
+    pub stacks: Option<Vec<StackGroup>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

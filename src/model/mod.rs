@@ -1,12 +1,16 @@
 //! The plain data that several parts share.
 
 pub mod attempt;
+pub mod collective;
 pub mod environment;
+pub mod evidence;
 pub mod exit;
 pub mod failure;
 pub mod finding;
 pub mod mask;
 pub mod node;
 pub mod outcome;
+pub mod progress;
+pub mod snapshot;
 pub mod source;
 pub mod stacks;

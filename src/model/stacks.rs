@@ -2,18 +2,6 @@
 
 use serde::{Deserialize, Serialize};
 
-/// Why stacks are collected.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum StackReason {
-    /// No rank has written for `--hang-timeout`.
-    Silence,
-    /// Ctrl-\ at our terminal.
-    Requested,
-    /// A SIGQUIT from elsewhere, which ends the job.
-    Quit,
-}
-
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RankStack {
     pub rank: u32,
@@ -69,4 +57,15 @@ impl StackFrame {
         let own = !["<frozen ", "/lib/python", "/lib64/python"].iter().any(|mark| file.contains(mark));
         Some(Self { file: file.into(), line: number.parse().ok()?, function: function.into(), own })
     }
+}
+
+/// Ranks that are at the same place, as `--report` stores them.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StackGroup {
+    pub ranks: Vec<u32>,
+    /// `running` if there are frames, otherwise the reason why there are none.
+    pub state: String,
+    /// Of the main thread of the first rank. The innermost frame is first.
+    pub frames: Vec<StackFrame>,
+    pub differs_from_others: bool,
 }

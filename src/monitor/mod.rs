@@ -1,3 +1,7 @@
 //! What a running job is doing, as pure functions of what its ranks report.
 
+pub mod collectives;
+pub mod errors;
+pub mod progress;
+pub mod response;
 pub mod stacks;

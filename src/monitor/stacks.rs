@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use crate::model::stacks::{RankStack, RankState, StackFrame, Thread};
+use crate::model::stacks::{RankStack, RankState, StackFrame, StackGroup, Thread};
 
 /// What a thread is doing. Ranks are compared at this level of detail.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -106,6 +106,29 @@ impl Stacks {
         mark_outliers(&mut groups);
         groups.sort_by_key(|group| group.is_outlier);
         Self { groups }
+    }
+
+    /// The groups, as `--report` stores them.
+    pub fn summary(&self) -> Vec<StackGroup> {
+        let summary = |group: &RankGroup| {
+            let (state, frames) = match &group.state {
+                RankState::Stacks(stacks) => ("running", stacks.main.clone()),
+                RankState::NoAnswer => ("no-answer", Vec::new()),
+                RankState::Stopped => ("stopped", Vec::new()),
+                RankState::InKernel => ("in-kernel", Vec::new()),
+                RankState::Disconnected => ("disconnected", Vec::new()),
+                RankState::Exited => ("exited", Vec::new()),
+                RankState::Unguarded => ("unguarded", Vec::new()),
+                RankState::NodeUnreachable => ("node-unreachable", Vec::new()),
+            };
+            StackGroup {
+                ranks: group.ranks.clone(),
+                state: state.to_owned(),
+                frames,
+                differs_from_others: group.is_outlier,
+            }
+        };
+        self.groups.iter().map(summary).collect()
     }
 
     /// Whether every rank's main thread is where it was.

@@ -1,7 +1,6 @@
 //! Renders the report that is printed at the end of a failed job.
 
-use anstyle::{AnsiColor, Style};
-
+use super::layout::{BOLD, CYAN, HANG_LABEL, RED, Section, YELLOW, quote, rows};
 use crate::model::failure::{Failure, Others, UserFrame};
 use crate::model::finding::Fault;
 use crate::text::{join, numbered, printable};
@@ -11,16 +10,6 @@ const MOST_LINES: usize = 20;
 const LABEL: usize = 7;
 /// gpulaunch's own sentences are wrapped to this many columns, after the label.
 const PROSE: usize = 100;
-/// Text from a log is never wrapped, so that it can be searched for, but it is cut after this many characters.
-const QUOTE: usize = 300;
-
-const BOLD: Style = Style::new().bold();
-const RED: Style = AnsiColor::Red.on_default().bold();
-const YELLOW: Style = AnsiColor::Yellow.on_default().bold();
-const CYAN: Style = AnsiColor::Cyan.on_default().bold();
-
-/// A label, its style and its lines.
-type Section = (&'static str, Style, Vec<String>);
 
 /// The report, in colour, with a newline at its end.
 pub fn text(failure: &Failure) -> String {
@@ -35,12 +24,20 @@ pub fn before_gpu_health(failure: &Failure) -> String {
 /// The lines that complete [`before_gpu_health`], or a new report if the GPU itself has failed.
 pub fn gpu_health(before: &Failure, after: &Failure) -> String {
     if after.cause == before.cause {
-        return rows(&[fault(after)]).collect();
+        return rows(&[fault(after)], label_width(after)).collect();
     }
     format!("gpulaunch: the GPU is faulty, so this report replaces the one above\n{}", text(after))
 }
 
-fn with_sections(failure: &Failure, last: Vec<Section>) -> String {
+fn with_sections(failure: &Failure, last: Vec<Section<'_>>) -> String {
+    if let [heading, lines @ ..] = &failure.collective_report[..] {
+        let lines = lines.iter().map(|line| printable(line) + "\n");
+        return [format!("{BOLD}{}{BOLD:#}\n", printable(heading))]
+            .into_iter()
+            .chain(lines)
+            .chain(rows(&last, label_width(failure)))
+            .collect();
+    }
     let cause = failure.cause.as_ref();
     let mut sections = vec![
         ("error", RED, failure.error.iter().flat_map(|error| error.lines()).map(quote).collect()),
@@ -52,25 +49,24 @@ fn with_sections(failure: &Failure, last: Vec<Section>) -> String {
         ("rerun", CYAN, failure.rerun.iter().map(|command| printable(command)).collect()),
         ("others", BOLD, others(&failure.others).as_deref().map(quote).into_iter().collect()),
     ];
-    let most_rows = (MOST_LINES - 1).saturating_sub(rows(&last).count());
-    let room = most_rows.saturating_sub(rows(&sections).count());
+    let most_rows = (MOST_LINES - 1).saturating_sub(rows(&last, label_width(failure)).count());
+    let room = most_rows.saturating_sub(rows(&sections, label_width(failure)).count());
     let last_lines = &failure.last_lines[failure.last_lines.len().saturating_sub(room)..];
     sections.insert(0, ("output", BOLD, last_lines.iter().map(|line| quote(line)).collect()));
 
     let heading = format!("{RED}gpulaunch:{RED:#} {BOLD}{}{BOLD:#}\n", quote(&headline(failure)));
-    [heading].into_iter().chain(rows(&sections).take(most_rows)).chain(rows(&last)).collect()
+    [heading]
+        .into_iter()
+        .chain(rows(&sections, label_width(failure)).take(most_rows))
+        .chain(rows(&last, label_width(failure)))
+        .collect()
 }
 
-fn rows(sections: &[Section]) -> impl Iterator<Item = String> {
-    sections.iter().flat_map(|(label, style, lines)| {
-        lines.iter().enumerate().map(move |(index, line)| match index {
-            0 => format!("{style}{label:>LABEL$}:{style:#} {line}\n"),
-            _ => format!("{:LABEL$}  {line}\n", ""),
-        })
-    })
+fn label_width(failure: &Failure) -> usize {
+    if failure.collective_report.is_empty() { LABEL } else { HANG_LABEL }
 }
 
-fn fault(failure: &Failure) -> Section {
+fn fault(failure: &Failure) -> Section<'static> {
     let is_node_fault = failure.fault == Some(Fault::Node);
     (
         "fault",
@@ -118,14 +114,6 @@ fn others(others: &Others) -> Option<String> {
         "; ",
     ))
     .filter(|line| !line.is_empty())
-}
-
-fn quote(text: &str) -> String {
-    let text = text.replace('\t', " ");
-    match text.char_indices().nth(QUOTE) {
-        Some((cut, _)) => format!("{} ...", printable(&text[..cut])),
-        None => printable(&text),
-    }
 }
 
 /// Wraps each sentence, but never inside backticks, so that a command stays on one line.

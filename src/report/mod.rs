@@ -4,8 +4,10 @@ pub mod failure;
 pub mod file;
 pub mod findings;
 pub mod github;
+pub mod hang;
 pub mod json;
 mod junit;
+mod layout;
 pub mod manual;
 pub mod masking;
 pub mod nodes;
@@ -17,7 +19,6 @@ mod reporter;
 pub mod stacks;
 mod stdout;
 
-#[cfg(fuzzing)]
 pub use self::findings::without_colour;
 pub use self::record::Record;
 pub use self::reporter::{Redirection, Reporter};

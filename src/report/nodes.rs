@@ -40,8 +40,12 @@ pub fn failed_elsewhere(failure: &Failure) -> String {
     let error = failure.error.as_ref().and_then(|error| error.lines().next());
     let why = error.or(failure.cause.as_ref().map(|cause| cause.message.as_str()));
     let why = why.map(|why| format!(": {why:.300}")).unwrap_or_default();
-    let line = match (failure.rank, &failure.host) {
-        (Some(rank), Some(host)) => {
+    let line = match (failure.rank, &failure.host, &failure.cause) {
+        (_, host, Some(cause)) if failure.collective.is_some() => {
+            let node = host.as_deref().unwrap_or("the first node");
+            format!("{} (the report is in the output of {node})", cause.message)
+        }
+        (Some(rank), Some(host), _) => {
             let how = failure.status.map_or("failed".to_owned(), |status| status.to_string());
             format!("rank {rank} on {host} {how} (the report is in that node's output){why}")
         }

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anstyle::{AnsiColor, Style};
 
+use crate::model::snapshot::{RankSnapshot, SnapshotReason};
 use crate::model::stacks::{RankState, StackFrame, Threads};
 use crate::monitor::stacks::{RankGroup, Stacks, ThreadActivity};
 use crate::text::{count, numbered, printable};
@@ -17,14 +18,17 @@ const MAX_STACKS: usize = 4;
 const MAX_FRAMES: usize = 12;
 const MAX_THREADS: usize = 4;
 
-/// `silence` is how long no rank has written, if that is why the stacks were collected.
-pub fn text(stacks: &Stacks, silence: Option<Duration>, ends_job: bool) -> String {
-    let reason = match silence {
-        Some(time) => format!("no rank has written for {}", humantime::format_duration(time)),
-        None => "the stacks that you asked for".to_owned(),
+/// `timeout` is `--hang-timeout`.
+pub fn text(stacks: &Stacks, reason: SnapshotReason, timeout: Option<Duration>, ends_job: bool) -> String {
+    let time = humantime::format_duration(timeout.unwrap_or_default());
+    let heading = match reason {
+        SnapshotReason::Silence => format!("no rank has written for {time}"),
+        SnapshotReason::CollectiveTimeout => format!("no collective has completed for {time}"),
+        _ if reason.is_from_user() => "the stacks that you asked for".to_owned(),
+        _ => "the ranks wait in a collective that cannot complete".to_owned(),
     };
     let consequence = if ends_job { "ending the job" } else { "the job continues" };
-    let mut text = format!("{HEADING}gpulaunch: {reason}; {consequence}{HEADING:#}\n");
+    let mut text = format!("{HEADING}gpulaunch: {heading}; {consequence}{HEADING:#}\n");
     for (index, group) in stacks.groups.iter().enumerate() {
         let summary = printable(&summary(group));
         let _ = match (group.is_outlier, group.ranks.len()) {
@@ -36,10 +40,18 @@ pub fn text(stacks: &Stacks, silence: Option<Duration>, ends_job: bool) -> Strin
             text.extend(details(group).iter().map(|line| format!("      {line}\n")));
         }
     }
-    if silence.is_some() && !ends_job {
+    if reason == SnapshotReason::Silence && !ends_job {
         text += "  hint: if this is slow work, raise `--hang-timeout`; `--on-hang kill` ends a silent job\n";
     }
     text
+}
+
+/// The first NCCL or gloo error that a rank printed, if any did.
+pub fn printed_error(ranks: &[RankSnapshot]) -> String {
+    let line = |rank: &RankSnapshot| {
+        Some(format!("  rank {} had printed: {}\n", rank.rank, printable(rank.error.as_ref()?)))
+    };
+    ranks.iter().find_map(line).unwrap_or_default()
 }
 
 fn ranks(numbers: &[u32]) -> String {
@@ -127,7 +139,8 @@ mod tests {
     use crate::monitor::stacks::tests::{ALL_REDUCE, LOADING, at, frames, job};
 
     fn plain(stacks: &Stacks, silence: Option<Duration>, ends_job: bool) -> String {
-        anstream::adapter::strip_str(&text(stacks, silence, ends_job)).to_string()
+        let reason = if silence.is_some() { SnapshotReason::Silence } else { SnapshotReason::Requested };
+        anstream::adapter::strip_str(&text(stacks, reason, silence, ends_job)).to_string()
     }
 
     #[test]

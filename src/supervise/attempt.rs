@@ -14,6 +14,7 @@ use super::signals::{FORWARDED, ReceivedSignal, SignalListener, SignalSource};
 use super::{Notice, findings};
 use crate::model::finding::Finding;
 use crate::model::outcome::{Ending, Outcome, RankEnd, Status};
+use crate::monitor::errors::CommunicationErrorLine;
 use crate::plan::Worker;
 
 pub struct RunningAttempt<'a> {
@@ -27,6 +28,8 @@ pub struct RunningAttempt<'a> {
     /// Empty until the keeper has started the workers.
     pids: Vec<i32>,
     exits: Vec<Option<Exit>>,
+    /// The ranks for which `Notice::CommunicationError` was emitted.
+    ranks_with_errors: Vec<u32>,
 }
 
 impl<'a> RunningAttempt<'a> {
@@ -48,7 +51,18 @@ impl<'a> RunningAttempt<'a> {
         mailbox.make_readable();
         keeper.send(&KeeperCommand::Start);
         let exits = vec![None; workers.len()];
-        Ok(Self { number, workers, relay, keeper, mailbox, signals, notify, pids: Vec::new(), exits })
+        Ok(Self {
+            number,
+            workers,
+            relay,
+            keeper,
+            mailbox,
+            signals,
+            notify,
+            pids: Vec::new(),
+            exits,
+            ranks_with_errors: Vec::new(),
+        })
     }
 
     pub fn supervise(mut self, machine: &mut Machine, host: &str) -> Result<Outcome, Finding> {
@@ -61,7 +75,12 @@ impl<'a> RunningAttempt<'a> {
                 self.relay.close_unread();
             }
         }
-        let captured = self.relay.finish(machine.result() == Some(Ending::Finished));
+        let mut captured = self.relay.finish(machine.result() == Some(Ending::Finished));
+        for (worker, captured) in self.workers.iter().zip(&mut captured) {
+            for line in captured.errors.drain(..) {
+                self.record_error(worker.rank, line);
+            }
+        }
         let late_signals = self.signals.finish().into_iter().map(MachineEvent::Signal);
         for event in late_signals.collect::<Vec<_>>() {
             self.apply(machine, event);
@@ -99,7 +118,7 @@ impl<'a> RunningAttempt<'a> {
             events.extend(self.signals.take().into_iter().map(MachineEvent::Signal));
         }
         if active {
-            events.push(MachineEvent::Activity);
+            self.collect_errors(&mut events);
         }
         if reports {
             self.read_keeper_reports(&mut events)?;
@@ -122,6 +141,7 @@ impl<'a> RunningAttempt<'a> {
             }
             LoopMessage::StacksDone => Some(MachineEvent::StacksDone),
             LoopMessage::Hung => Some(MachineEvent::End(Ending::Hung)),
+            LoopMessage::WillBeAborted { rank } => Some(MachineEvent::WillBeAborted { rank }),
             LoopMessage::Wake => None,
             LoopMessage::Warning(finding) => {
                 (self.notify)(Notice::Warning(finding));
@@ -139,7 +159,6 @@ impl<'a> RunningAttempt<'a> {
                 KeeperReport::Started { pids } => {
                     self.pids = pids;
                     (self.notify)(Notice::Started);
-                    events.push(MachineEvent::Started);
                 }
                 KeeperReport::CannotStart { index, errno } => {
                     let error = io::Error::from_raw_os_error(errno);
@@ -148,7 +167,14 @@ impl<'a> RunningAttempt<'a> {
                 KeeperReport::PreviousAttemptRemains => return Err(findings::previous_attempt_remains()),
                 // These are late reports about the previous attempt.
                 _ if self.pids.is_empty() => {}
-                KeeperReport::Exited { index, exit } => events.push(self.record(index, exit)),
+                KeeperReport::Exited { index, exit } => {
+                    // What follows a failure depends on the rank's last lines.
+                    if !exit.status.is_success() {
+                        self.relay.read_final_output(self.workers[index].rank);
+                        self.collect_errors(events);
+                    }
+                    events.push(self.record(index, exit));
+                }
                 KeeperReport::Loggers { are_busy } => events.push(MachineEvent::Loggers { are_busy }),
                 KeeperReport::Empty => events.push(MachineEvent::Empty),
             }
@@ -170,6 +196,20 @@ impl<'a> RunningAttempt<'a> {
         }
         events.push(MachineEvent::Empty);
         Ok(())
+    }
+
+    fn collect_errors(&mut self, events: &mut Vec<MachineEvent>) {
+        for (rank, line) in self.relay.take_errors() {
+            events.push(MachineEvent::PrintedError { rank, kind: line.kind });
+            self.record_error(rank, line);
+        }
+    }
+
+    fn record_error(&mut self, rank: u32, line: CommunicationErrorLine) {
+        if !self.ranks_with_errors.contains(&rank) {
+            self.ranks_with_errors.push(rank);
+            (self.notify)(Notice::CommunicationError { rank, line: line.text });
+        }
     }
 
     fn record(&mut self, index: usize, exit: Exit) -> MachineEvent {
@@ -219,7 +259,7 @@ impl<'a> RunningAttempt<'a> {
 /// Whether a message that was sent between attempts must not reach the next attempt.
 fn is_stale(message: &LoopMessage) -> bool {
     match message {
-        LoopMessage::StacksDone | LoopMessage::Hung => true,
+        LoopMessage::StacksDone | LoopMessage::Hung | LoopMessage::WillBeAborted { .. } => true,
         // It would kill a worker that has not installed its handler yet.
         LoopMessage::Signal(signal) => FORWARDED.contains(signal),
         LoopMessage::Stop { .. } | LoopMessage::Wake | LoopMessage::Warning(_) => false,

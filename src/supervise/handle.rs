@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::signal::Signal;
 
-use super::output::Console;
+use super::output::{Console, OutputMeter, OutputState};
 use crate::model::finding::Finding;
 
 /// Controls the job from any thread. No method blocks.
@@ -15,11 +15,16 @@ use crate::model::finding::Finding;
 pub struct Handle {
     mailbox: Mailbox,
     stderr: Arc<Console>,
+    meter: OutputMeter,
 }
 
 impl Handle {
-    pub(super) fn new(mailbox: Mailbox, stderr: Arc<Console>) -> Self {
-        Self { mailbox, stderr }
+    pub(super) fn new(mailbox: Mailbox, stderr: Arc<Console>, meter: OutputMeter) -> Self {
+        Self { mailbox, stderr, meter }
+    }
+
+    pub fn output_state(&self) -> OutputState {
+        self.meter.state()
     }
 
     /// Puts `text` on stderr, on lines of its own, after what the workers have written so far.
@@ -43,7 +48,12 @@ impl Handle {
         self.mailbox.send(LoopMessage::Signal(signal));
     }
 
-    /// Answers `Notice::StacksWanted`.
+    /// Answers `Notice::WatchdogTimeout`: the rank counts as failed now, without the watchdog's wait.
+    pub fn fail_before_abort(&self, rank: u32) {
+        self.mailbox.send(LoopMessage::WillBeAborted { rank });
+    }
+
+    /// Answers `Notice::StacksWanted` and `Notice::EvidenceWanted`.
     pub fn stacks_done(&self) {
         self.mailbox.send(LoopMessage::StacksDone);
     }
@@ -65,6 +75,7 @@ pub enum LoopMessage {
     Signal(Signal),
     StacksDone,
     Hung,
+    WillBeAborted { rank: u32 },
     Wake,
     Warning(Finding),
 }

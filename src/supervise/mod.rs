@@ -55,6 +55,8 @@ pub struct SupervisorSettings {
     pub host: String,
     /// Whether a scheduler runs us. A scheduler sends its own SIGKILL some time after its SIGTERM.
     pub under_scheduler: bool,
+    /// Whether a failure after a communication error waits for [`Notice::EvidenceWanted`] to be answered.
+    pub inspects_errors: bool,
 }
 
 /// What happens during an attempt, as it happens.
@@ -66,18 +68,21 @@ pub enum Notice {
     NoOutputLogged,
     /// All workers have started.
     Started,
-    /// The first rank has failed, and the others are being stopped.
-    Failing { rank: u32, status: Status },
+    /// The first line of this rank in this attempt that is an error or a timeout of NCCL or gloo.
+    CommunicationError { rank: u32, line: String },
+    /// A rank has failed with a communication error. The other ranks are stopped at [`Handle::stacks_done`].
+    EvidenceWanted,
+    /// The first rank has failed, and the others are being stopped. It has no status if it has not exited
+    /// after its watchdog's announcement.
+    Failing { rank: u32, status: Option<Status> },
     /// This launcher got a signal that ends the job.
     Signalled(Signal),
     /// This launcher got a signal and passed it on. The job continues.
     Forwarded(Signal),
     /// These ranks get SIGKILL: because the time `after` has passed, or else because of a second Ctrl-C.
     Killing { ranks: Vec<u32>, after: Option<Duration> },
-    /// No worker has written for the hang timeout. Emitted once for each period of silence.
-    Silent,
-    /// A worker has written again after `Silent`.
-    Writing,
+    /// torch's watchdog in this rank has reported a timeout. By default it aborts the rank 60 s later.
+    WatchdogTimeout { rank: u32 },
     /// SIGQUIT. If `ending`, the job ends at [`Handle::stacks_done`].
     StacksWanted { ending: bool },
     /// A warning for the user.
@@ -107,7 +112,7 @@ impl Supervisor {
     }
 
     pub fn handle(&self) -> Handle {
-        Handle::new(self.mailbox.clone(), self.outputs.stderr())
+        Handle::new(self.mailbox.clone(), self.outputs.stderr(), self.outputs.meter())
     }
 
     /// The signal that stopped the job, even if the attempt had already ended for another reason.

@@ -4,7 +4,7 @@ use crate::cluster::protocol::message::Refusal;
 use crate::model::attempt::{AttemptResults, Conclusion};
 use crate::model::finding::Finding;
 use crate::model::node::RendezvousSummary;
-use crate::model::stacks::{RankStack, StackReason};
+use crate::model::snapshot::{RankSnapshot, SnapshotReason};
 use crate::plan::Placement;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -23,10 +23,17 @@ pub enum ClusterEvent {
     /// The job is ending because the launcher with this name received this signal, and this launcher did
     /// not.
     SignalledElsewhere(String, i32),
-    /// The launcher must reply with `ToCoordinator::Stacks`.
-    CollectStacks(StackReason),
-    /// The stacks of all ranks, for the launcher that prints the report.
-    Stacks(StackReason, Vec<RankStack>),
+    /// The launcher must reply with `ToCoordinator::Snapshots`.
+    TakeSnapshots(SnapshotReason),
+    /// The snapshots of all ranks, for the launcher that analyses them.
+    Snapshots(SnapshotReason, Vec<RankSnapshot>),
+    EvidenceTaken,
+    /// From now on this launcher must watch its own workers. `prints` is false if another launcher prints
+    /// to the same place.
+    CoordinatorUnreachable {
+        prints: bool,
+    },
+    CoordinatorReturned,
     /// The launcher must reply with `ToCoordinator::Decided`.
     Decide(AttemptResults),
     Conclusion(Conclusion),

@@ -355,10 +355,13 @@ impl ClientMachine {
                         .then_some(ClientAction::Emit(ClusterEvent::Signal(number))),
                 );
             }
-            (ToClient::CollectStacks(reason), ClientPhase::Running, _) => {
-                self.emit(ClusterEvent::CollectStacks(reason))
+            (ToClient::TakeSnapshots(reason), ClientPhase::Running, _) => {
+                self.emit(ClusterEvent::TakeSnapshots(reason))
             }
-            (ToClient::Stacks(reason, stacks), ..) => self.emit(ClusterEvent::Stacks(reason, stacks)),
+            (ToClient::Snapshots(reason, snapshots), ..) => {
+                self.emit(ClusterEvent::Snapshots(reason, snapshots))
+            }
+            (ToClient::EvidenceTaken, ..) => self.emit(ClusterEvent::EvidenceTaken),
             (ToClient::CoordinatorEnded, _, Some(attempt)) => attempt.coordinator_has_ended = true,
             (ToClient::Decide(results), ClientPhase::Ended { .. }, _) => {
                 self.emit(ClusterEvent::Decide(results))
@@ -420,6 +423,10 @@ impl ClientMachine {
             return;
         };
         let coordinator = [attempt.start.coordinator_name.clone()];
+        self.actions.push(ClientAction::Emit(match change {
+            ContactChange::Returned => ClusterEvent::CoordinatorReturned,
+            ContactChange::Silent | ContactChange::Died => ClusterEvent::CoordinatorUnreachable { prints },
+        }));
         match change {
             ContactChange::Died if !attempt.coordinator_has_ended => {
                 attempt.coordinator_died = true;

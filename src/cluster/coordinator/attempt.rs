@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::config::{CoordinatorConfig, LauncherId};
 use super::outbox::Outbox;
+use super::snapshots::{SnapshotCollector, SnapshotSource};
 use super::start::RankAssignment;
 use crate::cluster::findings;
 use crate::cluster::protocol::message::{FirstFailure, StopCause, ToClient, ToCoordinator};
@@ -12,12 +13,12 @@ use crate::cluster::transport::session::{ContactChange, RECONNECT_TIMEOUT};
 use crate::model::attempt::{AttemptResults, Conclusion, Decision};
 use crate::model::finding::{Finding, Severity};
 use crate::model::outcome::{Ending, Outcome, RankEnd, Status};
-use crate::model::stacks::{RankStack, RankState, StackReason};
+use crate::model::progress::NodeProgress;
+use crate::monitor::progress::StallDetector;
 use crate::text::{listed, numbered};
 
 /// A signal from a scheduler reaches all nodes within this time.
 const SAME_SIGNAL_WITHIN: Duration = Duration::from_secs(5);
-const STACKS_WAIT: Duration = Duration::from_secs(15);
 /// When a launcher dies, ranks on other nodes may fail this long before its death is detected.
 const DEATH_DETECTED_WITHIN: Duration = RECONNECT_TIMEOUT.saturating_add(Duration::from_secs(1));
 
@@ -25,7 +26,7 @@ const DEATH_DETECTED_WITHIN: Duration = RECONNECT_TIMEOUT.saturating_add(Duratio
 struct Participant {
     assignment: RankAssignment,
     is_reachable: bool,
-    is_quiet: bool,
+    progress: NodeProgress,
     has_ended: bool,
     /// It is exiting without the conclusion.
     has_left: bool,
@@ -54,15 +55,6 @@ struct SignalReports {
     seen: HashMap<LauncherId, u32>,
 }
 
-#[derive(Debug)]
-struct StackCollection {
-    requester: LauncherId,
-    deadline: Duration,
-    awaited: HashSet<LauncherId>,
-    reason: StackReason,
-    stacks: Vec<RankStack>,
-}
-
 pub enum AfterAttempt {
     /// With the launchers in rank order, and their names.
     Restart(Vec<(LauncherId, String)>),
@@ -75,8 +67,6 @@ pub struct CoordinatedAttempt {
     indices: HashMap<LauncherId, usize>,
     /// How many launchers are reachable and still have workers.
     awaited: usize,
-    /// How many launchers have workers that may be writing output. An unreachable launcher counts.
-    not_quiet: usize,
     /// What ended the attempt, and when.
     cause: Option<(Ending, Duration)>,
     is_stopping: bool,
@@ -85,7 +75,10 @@ pub struct CoordinatedAttempt {
     launcher_error: Option<Finding>,
     ranks: Vec<RankEnd>,
     signal_reports: BTreeMap<i32, SignalReports>,
-    collection: Option<StackCollection>,
+    detector: StallDetector,
+    /// Since the detector last looked at the launchers.
+    is_progress_changed: bool,
+    snapshots: SnapshotCollector,
     is_deciding: bool,
     decision: Option<Box<Decision>>,
 }
@@ -97,37 +90,28 @@ impl CoordinatedAttempt {
         let participant = |assignment| Participant {
             assignment,
             is_reachable: true,
-            is_quiet: false,
+            progress: NodeProgress::default(),
             has_ended: false,
             has_left: false,
         };
         let participants: Vec<_> = assignments.into_iter().map(participant).collect();
-        Self {
-            awaited: participants.len(),
-            not_quiet: participants.len(),
-            participants,
-            indices,
-            max_restarts: u32::MAX,
-            ..Self::default()
-        }
+        Self { awaited: participants.len(), participants, indices, max_restarts: u32::MAX, ..Self::default() }
     }
 
     fn ids(&self) -> impl Iterator<Item = &LauncherId> {
         self.participants.iter().map(|participant| &participant.assignment.id)
     }
 
-    /// Changes a participant and updates the two counts.
+    /// Changes a participant and updates the count.
     fn update(&mut self, index: usize, change: impl FnOnce(&mut Participant)) {
-        let counts = |participant: &Participant| {
-            let may_be_writing = !(participant.has_ended || participant.is_reachable && participant.is_quiet);
-            (usize::from(participant.is_awaited()), usize::from(may_be_writing))
-        };
         let participant = &mut self.participants[index];
-        let before = counts(participant);
+        self.awaited -= usize::from(participant.is_awaited());
         change(participant);
-        let after = counts(participant);
-        self.awaited = self.awaited + after.0 - before.0;
-        self.not_quiet = self.not_quiet + after.1 - before.1;
+        self.awaited += usize::from(participant.is_awaited());
+        if !participant.is_awaited() {
+            self.snapshots.stop_waiting_for(&participant.assignment.id);
+        }
+        self.is_progress_changed = true;
     }
 
     pub fn handle_message(
@@ -139,7 +123,6 @@ impl CoordinatedAttempt {
         outbox: &mut Outbox,
     ) {
         let Some(&index) = self.indices.get(&id) else { return };
-        let was_writing = self.not_quiet > 0;
         match message {
             ToCoordinator::Failing { rank, status } => {
                 let failure = self.participants[index].failure(rank, status);
@@ -148,18 +131,16 @@ impl CoordinatedAttempt {
             ToCoordinator::Hung => self.fail(Ending::Hung, None, now, outbox),
             ToCoordinator::Leaving => self.participants[index].has_left = true,
             ToCoordinator::Signal { number, stops } => self.relay(index, number, stops, now, outbox),
-            ToCoordinator::Quiet(is_quiet) => {
-                self.update(index, |participant| participant.is_quiet = is_quiet)
+            ToCoordinator::Progress(progress) => {
+                self.update(index, |participant| participant.progress = progress)
             }
-            ToCoordinator::WantStacks(reason) => self.collect(id, reason, now, outbox),
-            ToCoordinator::Stacks(ranks) => {
-                if let Some(collection) = &mut self.collection
-                    && collection.awaited.remove(&id)
-                {
-                    let own = &self.participants[index].assignment.ranks;
-                    collection.stacks.extend(ranks.into_iter().filter(|stack| own.contains(&stack.rank)));
-                }
+            ToCoordinator::WantSnapshots(reason) => {
+                self.snapshots.request(if reason.is_from_user() { id } else { config.own_id }, reason)
             }
+            ToCoordinator::Snapshots(snapshots) => {
+                self.snapshots.receive(&self.participants[index].assignment, snapshots)
+            }
+            ToCoordinator::EvidenceTaken => outbox.send_to(self.ids(), &ToClient::EvidenceTaken),
             ToCoordinator::Ended(results) if !self.participants[index].has_ended => {
                 self.launcher_error = self.launcher_error.take().or(results.errors.into_iter().next());
                 self.max_restarts = self.max_restarts.min(results.max_restarts);
@@ -173,9 +154,6 @@ impl CoordinatedAttempt {
                 self.decision = Some(decision)
             }
             ToCoordinator::Join { .. } | ToCoordinator::Ended { .. } | ToCoordinator::Decided(_) => {}
-        }
-        if was_writing && self.not_quiet == 0 && self.awaited > 0 && self.cause.is_none() {
-            self.collect(config.own_id, StackReason::Silence, now, outbox);
         }
     }
 
@@ -257,27 +235,26 @@ impl CoordinatedAttempt {
         }
     }
 
-    fn collect(&mut self, requester: LauncherId, reason: StackReason, now: Duration, outbox: &mut Outbox) {
-        if self.collection.is_none() {
-            let running = self.participants.iter().filter(|participant| !participant.has_ended);
-            let awaited: HashSet<_> = running.map(|participant| participant.assignment.id).collect();
-            outbox.send_to(self.ids().filter(|id| awaited.contains(*id)), &ToClient::CollectStacks(reason));
-            self.collection = Some(StackCollection {
-                requester,
-                deadline: now + STACKS_WAIT,
-                awaited,
-                reason,
-                stacks: Vec::new(),
-            });
+    /// Asks for snapshots if the job makes no progress, and passes on those that have arrived.
+    fn watch(&mut self, now: Duration, config: &CoordinatorConfig, outbox: &mut Outbox) {
+        let running = self.participants.iter().filter(|participant| participant.is_awaited());
+        if self.cause.is_some() {
+            self.snapshots.cancel_watch();
+        } else if std::mem::take(&mut self.is_progress_changed)
+            && let Some(reason) = self.detector.update(running.map(|participant| participant.progress))
+        {
+            self.snapshots.request(config.own_id, reason);
         }
+        let sources =
+            self.participants.iter().map(|Participant { assignment, is_reachable, has_ended, .. }| {
+                SnapshotSource { assignment, is_reachable: *is_reachable, has_ended: *has_ended }
+            });
+        self.snapshots.advance(sources, now, outbox);
     }
 
     fn end(&mut self, index: usize, outcome: Outcome, now: Duration, outbox: &mut Outbox) {
         self.update(index, |participant| participant.has_ended = true);
         let assignment = &self.participants[index].assignment;
-        if let Some(collection) = &mut self.collection {
-            collection.awaited.remove(&assignment.id);
-        }
         let failed = outcome.ranks.iter().filter(|end| end.stopped.is_none() && !end.status.is_success());
         let failure = failed
             .min_by_key(|end| end.ended)
@@ -300,11 +277,7 @@ impl CoordinatedAttempt {
         config: &CoordinatorConfig,
         outbox: &mut Outbox,
     ) -> Option<AfterAttempt> {
-        if let Some(done) =
-            self.collection.take_if(|collection| collection.awaited.is_empty() || now >= collection.deadline)
-        {
-            outbox.0.push((done.requester, ToClient::Stacks(done.reason, self.every_stack(done.stacks))));
-        }
+        self.watch(now, config, outbox);
         if self.awaited == 0 && !std::mem::replace(&mut self.is_deciding, true) {
             self.ranks.sort_by_key(|end| end.rank);
             let with_output = |end: &mut RankEnd| {
@@ -323,19 +296,6 @@ impl CoordinatedAttempt {
             outbox.0.push((config.own_id, ToClient::Decide(results)));
         }
         self.decision.take().map(|decision| self.conclude(decision, config, outbox))
-    }
-
-    /// The stacks that were received, and the state of each rank that sent none.
-    fn every_stack(&self, sent: Vec<RankStack>) -> Vec<RankStack> {
-        let mut sent: HashMap<_, _> = sent.into_iter().map(|stack| (stack.rank, stack.state)).collect();
-        let ranks = self.participants.iter().flat_map(|participant| {
-            participant.assignment.ranks.clone().map(move |rank| (rank, participant))
-        });
-        let stack = |(rank, participant): (u32, &Participant)| {
-            let unsent = if participant.has_ended { RankState::Exited } else { RankState::NodeUnreachable };
-            RankStack { rank, state: sent.remove(&rank).unwrap_or(unsent) }
-        };
-        ranks.map(stack).collect()
     }
 
     fn errors(&self) -> Vec<Finding> {

@@ -9,4 +9,5 @@ mod launchers;
 mod outbox;
 mod rendezvous;
 pub mod server;
+mod snapshots;
 mod start;

@@ -12,7 +12,8 @@ use crate::model::attempt::{AttemptResults, Conclusion, Decision};
 use crate::model::finding::Finding;
 use crate::model::node::{NodeInfo, RendezvousSummary};
 use crate::model::outcome::{Ending, Status};
-use crate::model::stacks::{RankStack, StackReason};
+use crate::model::progress::NodeProgress;
+use crate::model::snapshot::{RankSnapshot, SnapshotReason};
 
 /// Far more than any node has. It keeps sums of worker counts from overflowing.
 pub const MAX_WORKERS: u32 = 1 << 16;
@@ -40,10 +41,12 @@ pub enum ToCoordinator {
         number: i32,
         stops: bool,
     },
-    /// Whether this launcher's workers have written nothing for the hang timeout.
-    Quiet(bool),
-    WantStacks(StackReason),
-    Stacks(Vec<RankStack>),
+    /// Sent when it changes.
+    Progress(NodeProgress),
+    WantSnapshots(SnapshotReason),
+    Snapshots(Vec<RankSnapshot>),
+    /// The snapshots for a failure have been analysed, so the workers can be stopped.
+    EvidenceTaken,
     /// All of this launcher's workers have exited.
     Ended(AttemptResults),
     /// The answer to [`ToClient::Decide`].
@@ -67,8 +70,9 @@ pub enum ToClient {
         number: i32,
         stops: bool,
     },
-    CollectStacks(StackReason),
-    Stacks(StackReason, Vec<RankStack>),
+    TakeSnapshots(SnapshotReason),
+    Snapshots(SnapshotReason, Vec<RankSnapshot>),
+    EvidenceTaken,
     /// The coordinating launcher's workers have exited, so it may now exit without failing the job.
     CoordinatorEnded,
     /// Sent only to the coordinating launcher: the results of all nodes, in which it finds the cause.

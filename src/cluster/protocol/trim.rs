@@ -7,6 +7,11 @@ use serde::Serialize;
 use super::message::ToCoordinator;
 use super::wire::{self, TO_CLIENT_LIMIT, TO_COORDINATOR_LIMIT};
 use crate::model::outcome::{Outcome, RankEnd};
+use crate::model::snapshot::{CallProgress, RankSnapshot};
+use crate::model::stacks::{RankState, Threads};
+
+/// Of a stack that has to be shortened.
+const MAX_FRAMES: usize = 4;
 
 /// Shortens a message until one such message from each of `launchers` would fit in a single frame.
 pub fn shorten_to_fit(message: &mut ToCoordinator, launchers: u32) {
@@ -30,11 +35,51 @@ fn shorten(message: &mut ToCoordinator) -> bool {
             longer.truncate(longer.floor_char_boundary(longer.len() / 2));
             !longer.is_empty()
         }),
-        ToCoordinator::Stacks(ranks) => ranks.pop().is_some(),
+        ToCoordinator::Snapshots(ranks) => shorten_snapshots(ranks),
         ToCoordinator::Ended(results) => shorten_output(&mut results.outcome),
-        ToCoordinator::Decided(decision) => decision.failure.take().is_some(),
+        ToCoordinator::Decided(decision) => {
+            let stacks = decision.failure.as_mut().and_then(|failure| failure.stacks.as_mut());
+            // The groups that differ from the others are last.
+            stacks.is_some_and(|groups| groups.drain(..groups.len().div_ceil(2)).count() > 0)
+                || decision.failure.take().is_some()
+        }
         _ => false,
     }
+}
+
+/// Takes the first of these steps that removes anything, for all ranks.
+fn shorten_snapshots(ranks: &mut Vec<RankSnapshot>) -> bool {
+    let steps: [fn(&mut RankSnapshot); 4] = [
+        |rank| {
+            // The analysis reads the user's innermost frame and what it called.
+            if let RankState::Stacks(Threads { main, threads }) = &mut rank.state {
+                main.truncate(main.iter().position(|frame| frame.own).map_or(MAX_FRAMES, |own| own + 1));
+                for thread in threads.iter_mut() {
+                    thread.frames = Vec::from_iter(thread.frames.iter().find(|frame| frame.own).cloned());
+                }
+                threads.retain(|thread| !thread.frames.is_empty());
+            }
+        },
+        |rank| {
+            for group in rank.groups.iter_mut().flatten() {
+                let completed =
+                    group.calls.iter().take_while(|call| call.progress == CallProgress::Completed);
+                let last_collective = completed.enumerate().filter(|(_, call)| call.partner.is_none()).last();
+                group.calls.drain(..last_collective.map_or(0, |(index, _)| index));
+            }
+        },
+        |rank| {
+            if let RankState::Stacks(Threads { main, .. }) = &mut rank.state {
+                main.drain(..main.len().saturating_sub(MAX_FRAMES));
+            }
+        },
+        |rank| (rank.groups, rank.source_lines) = (None, Vec::new()),
+    ];
+    let before = size(ranks);
+    steps.iter().any(|step| {
+        ranks.iter_mut().for_each(step);
+        size(ranks) < before
+    }) || ranks.pop().is_some()
 }
 
 /// Halves the output of every rank except the first that failed. When no other output is left, halves that

@@ -5,7 +5,9 @@ use crate::cluster::findings;
 use crate::cluster::protocol::trim;
 use crate::model::finding::Severity;
 use crate::model::outcome::TailLine;
-use crate::model::stacks::{RankStack, RankState, StackReason};
+use crate::model::progress::{Elapsed, NodeProgress};
+use crate::model::snapshot::{Call, CallProgress, GroupRecord, RankSnapshot, SnapshotReason};
+use crate::model::stacks::{RankState, StackFrame, Thread, Threads};
 
 const USR1: ToCoordinator = ToCoordinator::Signal { number: libc::SIGUSR1, stops: false };
 const TERM: ToCoordinator = ToCoordinator::Signal { number: libc::SIGTERM, stops: true };
@@ -212,38 +214,107 @@ fn after_a_stopping_signal_a_failure_causes_no_stop_message_and_no_restart() {
     );
 }
 
-#[test]
-fn stacks_are_collected_once_when_all_nodes_are_quiet() {
-    let mut job = three();
-    let asked = |job: &SimulatedJob| {
-        job.each(|job, who| job.count(who, |event| matches!(event, ClusterEvent::CollectStacks(_))))
+const SILENT: ToCoordinator = ToCoordinator::Progress(NodeProgress {
+    since_collective: Elapsed::Timeout,
+    waiting: None,
+    is_silent: true,
+    changes: 0,
+});
+
+fn asked(job: &SimulatedJob) -> Vec<usize> {
+    job.each(|job, who| job.count(who, |event| matches!(event, ClusterEvent::TakeSnapshots(_))))
+}
+
+/// The reason and the ranks' states of each collection that this launcher got.
+fn collections(job: &SimulatedJob, who: usize) -> Vec<(SnapshotReason, Vec<RankState>)> {
+    let collection = |event: &ClusterEvent| match event {
+        ClusterEvent::Snapshots(reason, ranks) => {
+            Some((*reason, ranks.iter().map(|rank| rank.state.clone()).collect()))
+        }
+        _ => None,
     };
+    job.launchers[who].events.iter().filter_map(collection).collect()
+}
+
+fn stopped(ranks: std::ops::Range<u32>) -> ToCoordinator {
+    ToCoordinator::Snapshots(
+        ranks.map(|rank| RankSnapshot::new(rank, String::new(), RankState::Stopped)).collect(),
+    )
+}
+
+#[test]
+fn snapshots_are_collected_once_when_all_nodes_are_silent() {
+    let mut job = three();
     job.end(2, Ending::Finished, 0, true);
-    job.send(1, ToCoordinator::Quiet(true));
+    job.send(1, SILENT);
     assert_eq!(asked(&job), [0, 0, 0]);
-    job.send(0, ToCoordinator::Quiet(true));
+    job.send(0, SILENT);
     assert_eq!(asked(&job), [1, 1, 0]);
-    job.send(
-        0,
-        ToCoordinator::Stacks([0, 1, 2].map(|rank| RankStack { rank, state: RankState::Stopped }).into()),
-    );
+    job.send(0, stopped(0..3));
     job.wait(100);
     let states = [RankState::Stopped, RankState::NodeUnreachable, RankState::Exited]
         .into_iter()
         .flat_map(|one| [one.clone(), one]);
-    let stacks = (0..).zip(states).map(|(rank, state)| RankStack { rank, state }).collect();
-    assert_eq!(job.launchers[0].events.last(), Some(&ClusterEvent::Stacks(StackReason::Silence, stacks)));
+    assert_eq!(collections(&job, 0), [(SnapshotReason::Silence, states.collect())]);
     assert_eq!(asked(&job), [1, 1, 0]);
 }
 
 #[test]
-fn an_unreachable_node_does_not_count_as_quiet() {
+fn an_unreachable_node_counts_as_making_no_progress() {
     let mut job = SimulatedJob::running(plan(2, 2));
-    job.send(1, ToCoordinator::Quiet(true));
+    job.send(0, SILENT);
     job.launchers[1].has_network = false;
+    assert_eq!(asked(&job), [0, 0]);
     job.wait(21);
-    job.send(0, ToCoordinator::Quiet(true));
-    assert_eq!(job.count(0, |event| matches!(event, ClusterEvent::CollectStacks(_))), 0);
+    assert_eq!(asked(&job), [1, 0]);
+    assert_eq!(job.count(1, |event| *event == ClusterEvent::CoordinatorUnreachable { prints: true }), 1);
+}
+
+#[test]
+fn failures_on_several_nodes_get_one_collection_after_the_current_one() {
+    let mut job = three();
+    job.send(2, ToCoordinator::WantSnapshots(SnapshotReason::Requested));
+    (1..3).for_each(|who| job.send(who, ToCoordinator::WantSnapshots(SnapshotReason::Failure)));
+    for _ in 0..2 {
+        (0..3).for_each(|who| job.send(who, stopped(0..6)));
+    }
+    let all = vec![RankState::Stopped; 6];
+    assert_eq!(collections(&job, 2), [(SnapshotReason::Requested, all.clone())]);
+    assert_eq!(collections(&job, 0), [(SnapshotReason::Failure, all)]);
+    assert_eq!(asked(&job), [2, 2, 2]);
+}
+
+#[test]
+fn the_snapshots_of_8192_ranks_fit_in_one_frame_and_keep_what_the_analysis_reads() {
+    let frame = |own| StackFrame { file: "x".repeat(100), line: 1, function: "f".repeat(20), own };
+    let main: Vec<_> = (0..60).map(|depth| frame(depth == 10)).collect();
+    let threads = vec![Thread { name: "loader".to_owned(), frames: vec![frame(false); 20] }; 8];
+    let call = |sequence| Call {
+        operation: "all_reduce".to_owned(),
+        sequence,
+        partner: None,
+        inputs: Vec::new(),
+        outputs: Vec::new(),
+        progress: if sequence < 8 { CallProgress::Completed } else { CallProgress::Enqueued },
+        age: Duration::ZERO,
+        frame: None,
+    };
+    let group = GroupRecord {
+        name: "nccl:0".to_owned(),
+        members: vec![0..4096, 4096..8192],
+        calls: (1..10).map(call).collect(),
+    };
+    let rank = RankSnapshot {
+        groups: Some(vec![group; 3]),
+        ..RankSnapshot::new(0, "a".to_owned(), RankState::Stacks(Threads { main, threads }))
+    };
+    let mut message = ToCoordinator::Snapshots(vec![rank; 8]);
+    trim::shorten_to_fit(&mut message, 1024);
+    assert!(1024 * wire::encode(&message).len() <= wire::TO_CLIENT_LIMIT);
+    let ToCoordinator::Snapshots(ranks) = message else { panic!("another message") };
+    assert_eq!(ranks.len(), 8);
+    assert_eq!(ranks[7].user_frame(), Some(&frame(true)));
+    assert_eq!(ranks[7].calls().take(3).map(|call| call.sequence).collect::<Vec<_>>(), [7, 8, 9]);
 }
 
 #[test]
@@ -284,7 +355,7 @@ proptest! {
                 1 if who > 0 => job.launchers[who].has_network ^= true,
                 2 => job.start_failing(who, 1),
                 3 => job.send(who, TERM),
-                4 => job.send(who, ToCoordinator::WantStacks(StackReason::Requested)),
+                4 => job.send(who, ToCoordinator::WantSnapshots(SnapshotReason::Requested)),
                 5 => job.end(who, Ending::Finished, 0, false),
                 6 => job.wait(1),
                 _ => job.wait(22),

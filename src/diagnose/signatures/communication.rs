@@ -29,7 +29,7 @@ pub const HANG: Signature = Signature {
     heading: "Exit code 124 with --on-hang kill",
     role: ErrorRole::Timeout,
     explained_by: &["extension-lock"],
-    cause: "no rank wrote anything for the length of `--hang-timeout`",
+    cause: "the job made no progress for the length of `--hang-timeout`",
     hint: "if the ranks' stacks are printed above this report, start with the stack that differs from the \
            others; if the job is only slow, raise `--hang-timeout`",
     ..CAUSE
@@ -44,6 +44,69 @@ pub const WORKER_FAILED: Signature = Signature {
             log",
     hint: "diagnose the whole log, stderr included; `exitcode: -9` there usually means that host memory \
            ran out",
+    ..CAUSE
+};
+
+pub const COLLECTIVE_MISMATCH: Signature = Signature {
+    code: "collective-mismatch",
+    heading: "Detected mismatch between collectives on ranks",
+    patterns: &[
+        "Detected mismatch between collectives",
+        "DDP expects same model across all ranks",
+        "appears not to match sizes of the same param",
+        "op.preamble.length <= op.nbytes",
+        "message truncated",
+        "Message truncated",
+    ],
+    fault: Some(Fault::Job),
+    cause: "the ranks disagree: they called different collectives, used tensors of different sizes, or built different models",
+    hint: "look for code that only some ranks run; `TORCH_DISTRIBUTED_DEBUG=DETAIL` shows the first call \
+           that differs",
+    ..CAUSE
+};
+
+pub const NCCL_ERROR: Signature = Signature {
+    code: "nccl-error",
+    heading: "NCCL error: unhandled cuda error, or invalid usage",
+    patterns: &[
+        "ncclUnhandledCudaError",
+        "NCCL error & unhandled cuda error",
+        "ncclInvalidUsage",
+        "NCCL error & invalid usage",
+        "ncclInvalidArgument",
+        "nccl hit async error",
+    ],
+    role: ErrorRole::Symptom,
+    gpu: GpuRelation::PossibleCause,
+    cause: "NCCL failed, and its error message gives no reason",
+    hint: "run again with `NCCL_DEBUG=WARN`: the first `NCCL WARN` line gives the reason; \
+           `gpulaunch check --smoke` tries an all-reduce",
+    ..CAUSE
+};
+
+pub const COLLECTIVE_TIMEOUT: Signature = Signature {
+    code: "collective-timeout",
+    heading: "Watchdog caught collective operation timeout",
+    patterns: &[
+        "Watchdog caught collective operation timeout",
+        "Some NCCL operations have failed or timed out",
+        "Timed out waiting & operation to complete",
+        "failed to pass monitoredBarrier",
+        "watchdog got stuck for",
+        "Heartbeat monitor timed out",
+        "Caught collective operation timeout",
+        "[TC][rank= & Operation timed out after",
+        "timeout watchdog detected operation timeout",
+        "NCCL operation timed out",
+        "store->get( & timeout",
+    ],
+    role: ErrorRole::Timeout,
+    explained_by: &["extension-lock", "infiniband"],
+    gpu: GpuRelation::PossibleCause,
+    cause: "ranks waited in a collective that another rank never joined: it skipped the call, ran out of \
+            data first, or was stuck",
+    hint: "look for saving, logging or evaluation that only the main process does; start with the rank \
+           that did not time out. If the first collective hangs, try `NCCL_P2P_DISABLE=1`",
     ..CAUSE
 };
 
@@ -93,60 +156,9 @@ pub const SIGNATURES: &[&Signature] = &[
                which pairs of GPUs support direct access",
         ..CAUSE
     },
-    &Signature {
-        code: "collective-mismatch",
-        heading: "Detected mismatch between collectives on ranks",
-        patterns: &[
-            "Detected mismatch between collectives",
-            "DDP expects same model across all ranks",
-            "appears not to match sizes of the same param",
-            "op.preamble.length <= op.nbytes",
-        ],
-        fault: Some(Fault::Job),
-        cause: "the ranks disagree: they called different collectives, or built different models",
-        hint: "look for code that only some ranks run; `TORCH_DISTRIBUTED_DEBUG=DETAIL` shows the first call \
-               that differs",
-        ..CAUSE
-    },
-    &Signature {
-        code: "nccl-error",
-        heading: "NCCL error: unhandled cuda error, or invalid usage",
-        patterns: &[
-            "ncclUnhandledCudaError",
-            "NCCL error & unhandled cuda error",
-            "ncclInvalidUsage",
-            "NCCL error & invalid usage",
-            "ncclInvalidArgument",
-        ],
-        role: ErrorRole::Symptom,
-        gpu: GpuRelation::PossibleCause,
-        cause: "NCCL failed, and its error message gives no reason",
-        hint: "run again with `NCCL_DEBUG=WARN`: the first `NCCL WARN` line gives the reason; \
-               `gpulaunch check --smoke` tries an all-reduce",
-        ..CAUSE
-    },
-    &Signature {
-        code: "collective-timeout",
-        heading: "Watchdog caught collective operation timeout",
-        patterns: &[
-            "Watchdog caught collective operation timeout",
-            "Some NCCL operations have failed or timed out",
-            "Timed out waiting & operation to complete",
-            "failed to pass monitoredBarrier",
-            "watchdog got stuck for",
-            "Heartbeat monitor timed out",
-            "Caught collective operation timeout",
-            "store->get( & timeout",
-        ],
-        role: ErrorRole::Timeout,
-        explained_by: &["extension-lock", "infiniband"],
-        gpu: GpuRelation::PossibleCause,
-        cause: "ranks waited in a collective that another rank never joined: it skipped the call, ran out of \
-                data first, or was stuck",
-        hint: "look for saving, logging or evaluation that only the main process does; start with the rank \
-               that did not time out. If the first collective hangs, try `NCCL_P2P_DISABLE=1`",
-        ..CAUSE
-    },
+    &COLLECTIVE_MISMATCH,
+    &NCCL_ERROR,
+    &COLLECTIVE_TIMEOUT,
     &Signature {
         code: "rendezvous",
         heading: "The client socket has timed out, or RendezvousTimeoutError",

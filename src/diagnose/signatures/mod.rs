@@ -15,7 +15,9 @@ use aho_corasick::AhoCorasick;
 
 use crate::facts::gpu::Xid;
 
-pub use self::communication::{HANG, LEFT_EARLY, STORE_GONE, WORKER_FAILED};
+pub use self::communication::{
+    COLLECTIVE_MISMATCH, COLLECTIVE_TIMEOUT, HANG, LEFT_EARLY, NCCL_ERROR, STORE_GONE, WORKER_FAILED,
+};
 pub use self::gpu::{CUDA_IN_FORK, DEVICE_ASSERT, GARBAGE_IN_FORK, GPU_FAULT};
 pub use self::host::{HOST_OOM, KILLED, LOADER_WORKER_DIED, SHARED_MEMORY};
 pub use self::signature::{ErrorRole, GpuRelation, Signature};

@@ -224,6 +224,7 @@ pub const SIGNATURES: &[&Signature] = &[
             "No supported gpu backend found",
             "but torch.cuda.is_available() is False",
             "cudaErrorNoDevice",
+            "nccl2 requires at least one CUDA device",
         ],
         role: ErrorRole::Symptom,
         gpu: GpuRelation::PossibleCause,

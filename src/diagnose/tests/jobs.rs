@@ -61,7 +61,7 @@ impl RankEnd {
 fn diagnose(ending: Ending, ranks: Vec<RankEnd>) -> (Option<Failure>, u8) {
     let outcome = Outcome { ending, ranks };
     let rerun = "gpulaunch --launch-blocking --nproc-per-node 2 train.py --name 'my run'";
-    (job(&outcome, &JobContext { rerun, launch_blocking: false }), exit_code(&outcome))
+    (job(&outcome, &JobContext { rerun, launch_blocking: false, hang: None }), exit_code(&outcome))
 }
 
 pub fn failed(ranks: Vec<RankEnd>) -> Failure {

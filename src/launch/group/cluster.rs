@@ -5,25 +5,26 @@ use std::sync::mpsc::{self, Receiver, Sender};
 
 use nix::sys::signal::Signal;
 
+use super::all_launchers::{AllLaunchers, CoordinatorContact, SharedContact};
 use super::interface::{Duties, Group};
+use super::this_launcher::ThisLauncher;
 use crate::checks::machine::port_taken;
-use crate::cluster::{ClientSender, ClusterClient, ClusterEvent, RESULTS_MISSING, ToCoordinator};
+use crate::cluster::{ClusterClient, ClusterEvent, RESULTS_MISSING, ToCoordinator};
 use crate::facts::host;
 use crate::launch::preflight::Preflight;
 use crate::launch::runner::Runner;
-use crate::launch::watch::{Watch, WholeJob};
+use crate::launch::watch::Watch;
 use crate::model::attempt::{AttemptResults, Conclusion, Decision};
 use crate::model::exit;
 use crate::model::finding::{self, Finding, Severity};
 use crate::model::node::{NodeInfo, RendezvousSummary};
 use crate::model::outcome::signal_name;
 use crate::model::source::Sourced;
-use crate::model::stacks::{RankStack, StackReason};
 use crate::placer::RendezvousPlan;
 use crate::plan::Placement;
 use crate::report::Reporter;
-use crate::request::Mode;
-use crate::supervise::{Handle, Notice, signals};
+use crate::request::{Mode, OnHang};
+use crate::supervise::{Handle, signals};
 use crate::text::printable;
 
 pub struct ClusterGroup {
@@ -47,9 +48,13 @@ impl ClusterGroup {
         let (sender, replies) = mpsc::channel();
         let merges_output = rendezvous.placer.merges_output;
         let (runner, client) = Runner::start(preflight, reporter, |handle, watch| {
-            let on_event = event_handler(handle, watch, reporter.clone(), !merges_output, sender);
+            let (contact, own_watch) =
+                (SharedContact::default(), ThisLauncher::new(handle.clone(), watch.clone()));
+            let on_event =
+                event_handler(handle, watch, reporter.clone(), contact.clone(), !merges_output, sender);
             let client = ClusterClient::open(rendezvous, preflight.request, on_event)?;
-            Ok((Arc::new(client.sender().clone()), client))
+            let kills = preflight.request.supervision.on_hang == OnHang::Kill;
+            Ok((Arc::new(AllLaunchers::new(client.sender().clone(), contact, own_watch, kills)), client))
         })?;
         let duties = Duties {
             node_label: Some(preflight.facts.node_name().to_owned()),
@@ -100,6 +105,7 @@ fn event_handler(
     handle: Handle,
     watch: Watch,
     reporter: Reporter,
+    contact: SharedContact,
     has_own_log: bool,
     replies: Sender<ClusterEvent>,
 ) -> impl FnMut(ClusterEvent) {
@@ -117,8 +123,13 @@ fn event_handler(
             ));
         }
         ClusterEvent::SignalledElsewhere(..) => {}
-        ClusterEvent::CollectStacks(reason) => watch.collect(reason),
-        ClusterEvent::Stacks(reason, stacks) => watch.report(reason, stacks),
+        ClusterEvent::TakeSnapshots(reason) => watch.collect(reason),
+        ClusterEvent::Snapshots(reason, snapshots) => watch.analyse(reason, snapshots),
+        ClusterEvent::EvidenceTaken => handle.stacks_done(),
+        ClusterEvent::CoordinatorUnreachable { prints } => {
+            contact.set(CoordinatorContact::Unreachable { prints })
+        }
+        ClusterEvent::CoordinatorReturned => contact.set(CoordinatorContact::Reachable),
         reply => {
             if matches!(reply, ClusterEvent::Panicked(_)) {
                 handle.stop(attempt);
@@ -192,34 +203,5 @@ impl Group for ClusterGroup {
 
     fn started_runner(&self) -> Option<&Runner> {
         Some(&self.runner)
-    }
-}
-
-impl WholeJob for ClientSender {
-    fn notice(&self, notice: &Notice) {
-        let signal = |signal: Signal, stops| ToCoordinator::Signal { number: signal as i32, stops };
-        self.send(match *notice {
-            Notice::Failing { rank, status } => ToCoordinator::Failing { rank, status },
-            Notice::Signalled(received) => signal(received, true),
-            Notice::Forwarded(received) => signal(received, false),
-            Notice::Killing { after: None, .. } => signal(Signal::SIGKILL, true),
-            _ => return,
-        });
-    }
-
-    fn set_silent(&self, is_silent: bool) {
-        self.send(ToCoordinator::Quiet(is_silent));
-    }
-
-    fn request_stacks(&self, reason: StackReason) {
-        self.send(ToCoordinator::WantStacks(reason));
-    }
-
-    fn send_stacks(&self, _: StackReason, stacks: Vec<RankStack>) {
-        self.send(ToCoordinator::Stacks(stacks));
-    }
-
-    fn end_as_hung(&self) {
-        self.send(ToCoordinator::Hung);
     }
 }

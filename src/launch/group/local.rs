@@ -4,18 +4,16 @@ use std::sync::Arc;
 
 use super::interface::{Duties, Group};
 use super::store;
+use super::this_launcher::ThisLauncher;
 use crate::launch::preflight::Preflight;
 use crate::launch::runner::Runner;
-use crate::launch::watch::{Watch, WholeJob};
 use crate::model::attempt::{AttemptResults, Conclusion, Decision};
 use crate::model::finding::{self, Finding};
 use crate::model::node::{NodeInfo, RendezvousSummary};
-use crate::model::stacks::{RankStack, StackReason};
 use crate::placer::RendezvousPlan;
 use crate::plan::{Placement, Plan};
 use crate::report::Reporter;
 use crate::request::RendezvousOptions;
-use crate::supervise::{Handle, Notice};
 use crate::sys::port::ReservedPort;
 
 pub struct LocalGroup {
@@ -109,7 +107,7 @@ impl Group for LocalGroup {
             Some(runner) => runner,
             None => {
                 Runner::start(preflight, &self.reporter, |handle, watch| {
-                    Ok((Arc::new(ThisLauncher { handle, watch }), ()))
+                    Ok((Arc::new(ThisLauncher::new(handle, watch)), ()))
                 })?
                 .0
             }
@@ -119,33 +117,5 @@ impl Group for LocalGroup {
 
     fn started_runner(&self) -> Option<&Runner> {
         self.runner.as_ref()
-    }
-}
-
-/// This launcher is the whole job, so each request goes straight back to it.
-struct ThisLauncher {
-    handle: Handle,
-    watch: Watch,
-}
-
-impl WholeJob for ThisLauncher {
-    fn notice(&self, _: &Notice) {}
-
-    fn set_silent(&self, is_silent: bool) {
-        if is_silent {
-            self.watch.collect(StackReason::Silence);
-        }
-    }
-
-    fn request_stacks(&self, reason: StackReason) {
-        self.watch.collect(reason);
-    }
-
-    fn send_stacks(&self, reason: StackReason, stacks: Vec<RankStack>) {
-        self.watch.report(reason, stacks);
-    }
-
-    fn end_as_hung(&self) {
-        self.handle.end_as_hung();
     }
 }

@@ -1,9 +1,11 @@
 //! The launchers of one job: only this one ([`local`]), or several ([`cluster`]).
 
+mod all_launchers;
 mod cluster;
 mod interface;
 mod local;
 mod store;
+mod this_launcher;
 
 use self::cluster::ClusterGroup;
 pub use self::interface::{Duties, Group};

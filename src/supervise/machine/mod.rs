@@ -1,6 +1,5 @@
 //! Every decision of one attempt, as `step(event, now) -> actions`. Nothing here has an effect.
 
-mod silence;
 #[cfg(test)]
 mod tests;
 
@@ -8,10 +7,10 @@ use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal::{self, *};
 
-use self::silence::Silence;
 use super::signals::{ENDING, FORWARDED, ReceivedSignal, SignalSource};
 use super::{Notice, SupervisorSettings, findings};
 use crate::model::outcome::{Ending, Status};
+use crate::monitor::errors::CommunicationErrorKind;
 
 /// torchrun's default for `--shutdown-timeout`.
 const GRACE: Duration = Duration::from_secs(30);
@@ -23,7 +22,7 @@ const LOGGER_TIMEOUT: Duration = Duration::from_secs(10);
 const KILL_TIMEOUT: Duration = Duration::from_secs(60);
 /// From this long after SIGKILL, one more Ctrl-C makes the launcher stop waiting for the process.
 const STUCK_AFTER: Duration = Duration::from_secs(2);
-/// How long SIGQUIT waits for the stacks.
+/// How long SIGQUIT waits for the stacks, and a communication error for the evidence.
 const STACKS_TIMEOUT: Duration = Duration::from_secs(15);
 /// Within this time, a signal that arrives from two sources counts once.
 const DUPLICATE_WINDOW: Duration = Duration::from_secs(1);
@@ -33,8 +32,8 @@ const MULTI_NODE_DUPLICATE_WINDOW: Duration = Duration::from_secs(5);
 #[derive(Clone, Debug, Default)]
 pub struct Policy {
     shutdown_timeout: Option<Duration>,
-    hang_timeout: Option<Duration>,
     under_scheduler: bool,
+    inspects_errors: bool,
     signals_to_handle: Vec<Signal>,
 }
 
@@ -43,8 +42,8 @@ impl Policy {
         let supervision = &settings.supervision;
         Self {
             shutdown_timeout: supervision.shutdown_timeout,
-            hang_timeout: supervision.hang_timeout,
             under_scheduler: settings.under_scheduler,
+            inspects_errors: settings.inspects_errors,
             signals_to_handle: supervision.signals_to_handle.clone().unwrap_or_default(),
         }
     }
@@ -56,10 +55,14 @@ impl Policy {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum MachineEvent {
-    Started,
     Exited {
         rank: u32,
         status: Status,
+    },
+    /// A rank printed an error of NCCL or gloo.
+    PrintedError {
+        rank: u32,
+        kind: CommunicationErrorKind,
     },
     /// Whether the ranks' loggers, such as `tee`, are still working after the ranks have exited.
     Loggers {
@@ -71,8 +74,10 @@ pub enum MachineEvent {
     /// Another part of the launcher ends the attempt.
     End(Ending),
     StacksDone,
-    /// A worker wrote, or could not write because the reader of our output is slow.
-    Activity,
+    /// torch's watchdog is going to abort this rank, so it counts as failed now.
+    WillBeAborted {
+        rank: u32,
+    },
     /// Time has passed.
     Tick,
 }
@@ -104,6 +109,9 @@ enum MachinePhase {
     Draining,
     /// SIGQUIT came, and the workers must live until their stacks are taken.
     Quitting,
+    /// A rank failed with a communication error, and the others must live until the evidence is taken.
+    /// It lasts even if no rank is left here, because other nodes still ask this launcher.
+    Inspecting,
     Stopping,
     StoppingLeftovers,
     Killing,
@@ -120,19 +128,21 @@ pub struct Machine {
     logger_deadline: Option<Instant>,
     alive: Vec<u32>,
     ending: Option<Ending>,
-    first_failure: Option<Status>,
+    /// The rank that failed first, and its status once it has exited.
+    first_failure: Option<(u32, Option<Status>)>,
+    ranks_with_errors: Vec<u32>,
+    /// No process of the job is left.
+    is_empty: bool,
     stop_signal: Option<Signal>,
     /// The first Ctrl-C that this launcher got itself.
     interrupt: Option<(SignalSource, Instant)>,
     forwarded: Vec<(ReceivedSignal, Instant)>,
-    silence: Silence,
     actions: Vec<MachineAction>,
 }
 
 impl Machine {
     pub fn new(policy: Policy, ranks: Vec<u32>) -> Self {
         Self {
-            silence: Silence::new(policy.hang_timeout),
             policy,
             phase: if ranks.is_empty() { MachinePhase::Over } else { MachinePhase::Running },
             deadline: None,
@@ -140,6 +150,8 @@ impl Machine {
             alive: ranks,
             ending: None,
             first_failure: None,
+            ranks_with_errors: Vec::new(),
+            is_empty: false,
             stop_signal: None,
             interrupt: None,
             forwarded: Vec::new(),
@@ -158,20 +170,24 @@ impl Machine {
 
     /// When the next [`MachineEvent::Tick`] is needed.
     pub fn deadline(&self) -> Option<Instant> {
-        if self.phase == MachinePhase::Running { self.silence.deadline() } else { self.deadline }
+        self.deadline
     }
 
     #[must_use]
     pub fn step(&mut self, event: MachineEvent, now: Instant) -> Vec<MachineAction> {
         match event {
-            MachineEvent::Started | MachineEvent::Activity => {
-                if self.silence.record_activity(now) && self.phase == MachinePhase::Running {
-                    self.notify(Notice::Writing);
-                }
+            MachineEvent::WillBeAborted { rank } if self.phase == MachinePhase::Running => {
+                self.failed(rank, None, now)
             }
             MachineEvent::Exited { rank, status } => self.exited(rank, status, now),
             MachineEvent::Loggers { are_busy } => self.loggers_changed(are_busy, now),
-            MachineEvent::Empty if self.alive.is_empty() => self.enter(MachinePhase::Over, None, now),
+            MachineEvent::PrintedError { rank, kind } => self.printed_error(rank, kind),
+            MachineEvent::Empty if self.alive.is_empty() => self.is_empty = true,
+            MachineEvent::StacksDone | MachineEvent::End(Ending::Elsewhere)
+                if self.phase == MachinePhase::Inspecting =>
+            {
+                self.stop_after_failure(now)
+            }
             MachineEvent::Signal(received) => self.signalled(received, now),
             MachineEvent::End(ending) if self.phase == MachinePhase::Running => {
                 self.stop(ending, SIGTERM, now)
@@ -184,17 +200,52 @@ impl Machine {
             MachineEvent::Tick if self.deadline().is_some_and(|deadline| now >= deadline) => {
                 self.deadline_passed(now)
             }
-            MachineEvent::Empty | MachineEvent::End(_) | MachineEvent::StacksDone | MachineEvent::Tick => {}
+            MachineEvent::WillBeAborted { .. }
+            | MachineEvent::Empty
+            | MachineEvent::End(_)
+            | MachineEvent::StacksDone
+            | MachineEvent::Tick => {}
+        }
+        if self.is_empty && self.phase != MachinePhase::Inspecting {
+            self.enter(MachinePhase::Over, None, now);
         }
         std::mem::take(&mut self.actions)
+    }
+
+    fn printed_error(&mut self, rank: u32, kind: CommunicationErrorKind) {
+        self.ranks_with_errors.push(rank);
+        if kind == CommunicationErrorKind::WatchdogAnnouncement && self.phase == MachinePhase::Running {
+            self.notify(Notice::WatchdogTimeout { rank });
+        }
+    }
+
+    fn failed(&mut self, rank: u32, status: Option<Status>, now: Instant) {
+        (self.ending, self.first_failure) = (Some(Ending::RankFailed), Some((rank, status)));
+        if self.policy.inspects_errors && self.ranks_with_errors.contains(&rank) {
+            self.enter(MachinePhase::Inspecting, Some(STACKS_TIMEOUT), now);
+            self.notify(Notice::EvidenceWanted);
+        } else {
+            self.stop_after_failure(now);
+        }
+    }
+
+    /// The notice is emitted only now, because it stops the other nodes.
+    fn stop_after_failure(&mut self, now: Instant) {
+        self.stop(Ending::RankFailed, SIGTERM, now);
+        if let Some((rank, status)) = self.first_failure {
+            self.notify(Notice::Failing { rank, status });
+        }
+        if self.alive.is_empty() {
+            self.stop_leftovers(now);
+        }
     }
 
     fn exited(&mut self, rank: u32, status: Status, now: Instant) {
         self.alive.retain(|&alive| alive != rank);
         if self.phase == MachinePhase::Running && !status.is_success() {
-            self.first_failure = Some(status);
-            self.stop(Ending::RankFailed, SIGTERM, now);
-            self.notify(Notice::Failing { rank, status });
+            self.failed(rank, Some(status), now);
+        } else if self.phase == MachinePhase::Inspecting && self.first_failure == Some((rank, None)) {
+            self.first_failure = Some((rank, Some(status)));
         }
         if self.alive.is_empty() {
             match self.phase {
@@ -263,6 +314,9 @@ impl Machine {
     fn stop_on_signal(&mut self, ReceivedSignal { signal, source }: ReceivedSignal, now: Instant) {
         let ending = Ending::Signalled(signal as i32);
         let begins_shutdown = self.phase == MachinePhase::Running;
+        if self.phase == MachinePhase::Inspecting {
+            self.stop_after_failure(now);
+        }
         match self.phase {
             MachinePhase::Running if signal == SIGQUIT && source != SignalSource::OtherLauncher => {
                 self.ending = Some(ending);
@@ -276,7 +330,9 @@ impl Machine {
             }
             MachinePhase::Draining => self.enter(MachinePhase::Over, None, now),
             // A signal sent to every process of the job can end a worker before we get our own.
-            _ if self.first_failure == Some(Status::Signal(signal as i32)) => self.ending = Some(ending),
+            _ if self.first_failure.and_then(|(_, status)| status) == Some(Status::Signal(signal as i32)) => {
+                self.ending = Some(ending)
+            }
             _ => {}
         }
         let scheduler_decides = self.policy.under_scheduler && self.policy.shutdown_timeout.is_none();
@@ -324,7 +380,6 @@ impl Machine {
 
     /// The workers may have been stopped with us, so their timeouts start again.
     fn resumed(&mut self, now: Instant) {
-        self.silence.restart(now);
         if self.phase == MachinePhase::Stopping && self.deadline.is_some() {
             self.enter(MachinePhase::Stopping, Some(self.policy.grace()), now);
         }
@@ -332,9 +387,9 @@ impl Machine {
 
     fn deadline_passed(&mut self, now: Instant) {
         match self.phase {
-            MachinePhase::Running if self.silence.expired(now) => self.notify(Notice::Silent),
             MachinePhase::Draining => self.enter(MachinePhase::Over, None, now),
             MachinePhase::Quitting => self.quit(now),
+            MachinePhase::Inspecting => self.stop_after_failure(now),
             MachinePhase::Stopping | MachinePhase::StoppingLeftovers => {
                 self.kill(Some(self.policy.grace()), now)
             }

@@ -1,9 +1,10 @@
 use proptest::prelude::*;
 
 use super::MachineAction::{Forward, Kill, Notify, Stop, StopLeftovers, Suspend, WatchLoggers};
-use super::MachineEvent::{Activity, Empty, End, StacksDone, Tick};
+use super::MachineEvent::{Empty, End, StacksDone, Tick};
 use super::SignalSource::{OtherLauncher, Process, Terminal};
 use super::*;
+use crate::monitor::errors::CommunicationErrorKind::{Error, WatchdogAnnouncement};
 
 const RANKS: u32 = 3;
 const KILLED: Status = Status::Signal(9);
@@ -14,7 +15,6 @@ type ScriptStep = (f64, MachineEvent, Vec<MachineAction>);
 fn play<const N: usize>(policy: Policy, script: [ScriptStep; N]) -> Machine {
     let start = Instant::now();
     let mut machine = Machine::new(policy, (0..RANKS).collect());
-    assert_eq!(machine.step(MachineEvent::Started, start), []);
     for (seconds, event, actions) in script {
         assert_eq!(machine.result(), None, "over before {event:?} at {seconds}");
         assert_eq!(
@@ -42,7 +42,7 @@ fn fails(rank: u32, status: Status) -> ScriptStep {
     (
         0.0,
         MachineEvent::Exited { rank, status },
-        vec![Stop(SIGTERM), Notify(Notice::Failing { rank, status })],
+        vec![Stop(SIGTERM), Notify(Notice::Failing { rank, status: Some(status) })],
     )
 }
 
@@ -56,10 +56,6 @@ fn kills(ranks: &[u32], after: Option<u64>) -> Vec<MachineAction> {
 
 fn scheduled() -> Policy {
     Policy { under_scheduler: true, ..Policy::default() }
-}
-
-fn watched() -> Policy {
-    Policy { hang_timeout: Some(Duration::from_secs(10)), ..Policy::default() }
 }
 
 #[test]
@@ -247,48 +243,126 @@ fn only_the_first_reason_to_end_counts() {
 }
 
 #[test]
-fn each_silence_is_reported_once() {
-    let silent = vec![Notify(Notice::Silent)];
-    let script = [
-        (9.0, Activity, vec![]),
-        (18.0, Tick, vec![]),
-        (19.0, Tick, silent.clone()),
-        (29.0, Tick, vec![]),
-        (50.0, Activity, vec![Notify(Notice::Writing)]),
-        (60.0, Tick, silent),
-    ];
-    assert_eq!(play(watched(), script).deadline(), None);
-}
-
-#[test]
 fn time_in_which_we_were_stopped_does_not_count() {
     let resumed = |at| (at, from(Process, SIGCONT), vec![]);
     let ctrl_z = (1.0, from(Terminal, SIGTSTP), vec![Suspend]);
-    let silent = |at| (at, Tick, vec![Notify(Notice::Silent)]);
-    play(watched(), [ctrl_z.clone(), resumed(11.0), (11.0, Tick, vec![]), silent(21.0)]);
-    play(watched(), [(100.0, Tick, vec![]), silent(110.0)]);
     let killed = (70.0, Tick, kills(&[1, 2], Some(30)));
-    play(watched(), [fails(0, KILLED), ctrl_z, resumed(40.0), (40.0, Tick, vec![]), killed]);
+    play(Policy::default(), [fails(0, KILLED), ctrl_z, resumed(40.0), (40.0, Tick, vec![]), killed]);
 }
 
 #[test]
 fn timeouts_too_long_for_the_clock_never_expire() {
-    let policy =
-        Policy { shutdown_timeout: Some(Duration::MAX), hang_timeout: Some(Duration::MAX), ..scheduled() };
+    let policy = Policy { shutdown_timeout: Some(Duration::MAX), ..scheduled() };
     assert_eq!(play(policy.clone(), []).deadline(), None);
     assert_eq!(play(policy, [fails(0, KILLED)]).deadline(), None);
+}
+
+fn inspecting() -> Policy {
+    Policy { inspects_errors: true, ..scheduled() }
+}
+
+fn prints(rank: u32, kind: CommunicationErrorKind) -> MachineEvent {
+    MachineEvent::PrintedError { rank, kind }
+}
+
+fn failing(rank: u32, code: Option<u8>) -> MachineAction {
+    Notify(Notice::Failing { rank, status: code.map(Status::Code) })
+}
+
+#[test]
+fn only_a_rank_that_printed_a_communication_error_delays_the_stop() {
+    let printed = |rank| (0.0, prints(rank, Error), vec![]);
+    play(inspecting(), [fails(1, KILLED)]);
+    play(inspecting(), [printed(0), fails(1, KILLED), (0.0, prints(2, WatchdogAnnouncement), vec![])]);
+    play(Policy::default(), [printed(1), fails(1, KILLED)]);
+    assert_eq!(play(inspecting(), [printed(1), (1.0, exits(1, 0), vec![])]).deadline(), None);
+}
+
+#[test]
+fn after_a_communication_error_the_other_ranks_live_until_the_evidence_is_taken() {
+    let signalled = |signal| vec![Notify(Notice::Signalled(signal))];
+    for (event, further_actions) in [
+        (StacksDone, vec![]),
+        (End(Ending::Elsewhere), vec![]),
+        (Tick, vec![]),
+        (from(Process, SIGTERM), signalled(SIGTERM)),
+        (from(Terminal, SIGINT), signalled(SIGINT)),
+        (from(Process, SIGQUIT), signalled(SIGQUIT)),
+        (from(OtherLauncher, SIGTERM), vec![]),
+    ] {
+        let script = [
+            (0.0, prints(1, Error), vec![]),
+            (0.0, exits(1, 7), vec![Notify(Notice::EvidenceWanted)]),
+            (1.0, exits(0, 1), vec![]),
+            (2.0, End(Ending::Hung), vec![]),
+            (14.0, Tick, vec![]),
+            (15.0, event, [vec![Stop(SIGTERM), failing(1, Some(7))], further_actions].concat()),
+            (45.0, Tick, kills(&[2], Some(30))),
+            (45.0, exits(2, 1), vec![]),
+            (45.0, Empty, vec![]),
+        ];
+        assert_eq!(play(inspecting(), script).result(), Some(Ending::RankFailed), "{event:?}");
+    }
+}
+
+#[test]
+fn the_attempt_lasts_until_the_evidence_is_taken_even_if_no_process_is_left() {
+    for (event, ending) in [(Empty, Some(Ending::RankFailed)), (Tick, None)] {
+        let script = [
+            (0.0, exits(0, 0), vec![]),
+            (0.0, exits(2, 0), vec![]),
+            (0.0, prints(1, Error), vec![]),
+            (0.0, exits(1, 7), vec![Notify(Notice::EvidenceWanted)]),
+            (1.0, event, vec![]),
+            (2.0, StacksDone, vec![failing(1, Some(7)), StopLeftovers]),
+        ];
+        assert_eq!(play(inspecting(), script).result(), ending);
+    }
+}
+
+#[test]
+fn the_watchdogs_announcement_is_a_failure_only_if_the_launcher_says_so() {
+    let announced = (0.0, prints(1, WatchdogAnnouncement), vec![Notify(Notice::WatchdogTimeout { rank: 1 })]);
+    let aborted = |actions| (0.0, MachineEvent::WillBeAborted { rank: 1 }, actions);
+    let wanted = vec![Notify(Notice::EvidenceWanted)];
+    let done = |code| (2.0, StacksDone, vec![Stop(SIGTERM), failing(1, code)]);
+    play(inspecting(), [announced.clone(), aborted(wanted.clone()), aborted(vec![]), done(None)]);
+    play(
+        inspecting(),
+        [announced.clone(), aborted(wanted.clone()), (1.0, exits(1, 7), vec![]), done(Some(7))],
+    );
+    play(scheduled(), [announced.clone(), aborted(vec![Stop(SIGTERM), failing(1, None)])]);
+    play(inspecting(), [announced, (1.0, exits(1, 7), wanted), done(Some(7))]);
+}
+
+fn any_policy() -> impl Strategy<Value = Policy> {
+    any::<[bool; 2]>().prop_map(|[under_scheduler, inspects_errors]| Policy {
+        under_scheduler,
+        inspects_errors,
+        ..Policy::default()
+    })
 }
 
 fn any_event() -> impl Strategy<Value = MachineEvent> {
     let signals = vec![SIGTERM, SIGINT, SIGHUP, SIGQUIT, SIGUSR1, SIGTSTP, SIGCONT, SIGKILL];
     let origins = vec![Terminal, Process, OtherLauncher];
-    let others = vec![Empty, End(Ending::Hung), End(Ending::Elsewhere), StacksDone, Activity, Tick, Tick];
+    let others = vec![
+        Empty,
+        End(Ending::Hung),
+        End(Ending::Elsewhere),
+        StacksDone,
+        MachineEvent::WillBeAborted { rank: 0 },
+        Tick,
+        Tick,
+    ];
     prop_oneof![
         (0..RANKS, 0..2_u8).prop_map(|(rank, code)| exits(rank, code)),
         (prop::sample::select(origins), prop::sample::select(signals))
             .prop_map(|(source, signal)| from(source, signal)),
         prop::sample::select(others),
         any::<bool>().prop_map(loggers),
+        (0..RANKS, prop::sample::select(vec![Error, WatchdogAnnouncement]))
+            .prop_map(|(rank, kind)| prints(rank, kind)),
     ]
 }
 
@@ -297,10 +371,10 @@ proptest! {
 
     #[test]
     fn a_shutdown_only_escalates(
-        under_scheduler: bool,
+        policy in any_policy(),
         script in prop::collection::vec((0..5_000_u64, any_event()), 0..30),
     ) {
-        let mut machine = Machine::new(Policy { under_scheduler, ..Policy::default() }, (0..RANKS).collect());
+        let mut machine = Machine::new(policy, (0..RANKS).collect());
         let mut now = Instant::now();
         for (milliseconds, event) in script {
             let (phase, deadline, logger_deadline) = (machine.phase, machine.deadline, machine.logger_deadline);
@@ -322,12 +396,13 @@ proptest! {
 
     #[test]
     fn whatever_happens_the_job_is_stopped_once_and_ends(
-        under_scheduler: bool,
+        policy in any_policy(),
         script in prop::collection::vec((0..20_000_u64, any_event()), 0..30),
     ) {
-        let mut machine = Machine::new(Policy { under_scheduler, ..watched() }, (0..RANKS).collect());
+        let under_scheduler = policy.under_scheduler;
+        let mut machine = Machine::new(policy, (0..RANKS).collect());
         let mut now = Instant::now();
-        let mut actions = machine.step(MachineEvent::Started, now);
+        let mut actions = Vec::new();
         let (mut exited, mut failed, mut terminated) = (Vec::new(), false, false);
         for (milliseconds, event) in script {
             match event {

@@ -7,6 +7,7 @@ mod console;
 mod handover;
 mod lines;
 mod logs;
+mod meter;
 mod relay;
 mod route;
 mod stream;
@@ -25,6 +26,7 @@ use std::time::Duration;
 pub use self::console::Console;
 pub use self::handover::{LeftoverRelay, StreamSpec};
 use self::logs::Logs;
+pub use self::meter::{OutputMeter, OutputState};
 pub use self::relay::{Relay, WorkerIo};
 use self::stream_set::StreamSet;
 use self::writer::WriterThread;
@@ -44,6 +46,7 @@ pub struct Outputs {
     run_directory: Option<PathBuf>,
     /// The streams that are still open after a successful attempt.
     leftovers: StreamSet,
+    meter: OutputMeter,
 }
 
 impl Outputs {
@@ -56,11 +59,22 @@ impl Outputs {
     fn on(stdout: File, stderr: File, supervisor: &Mailbox) -> io::Result<Self> {
         let (stdout, stderr) = Console::open_both(stdout, stderr, supervisor)?;
         let files = WriterThread::new(supervisor.clone());
-        Ok(Self { stdout, stderr, files, run_directory: None, leftovers: StreamSet::default() })
+        Ok(Self {
+            stdout,
+            stderr,
+            files,
+            run_directory: None,
+            leftovers: StreamSet::default(),
+            meter: OutputMeter::default(),
+        })
     }
 
     pub fn stderr(&self) -> Arc<Console> {
         Arc::clone(&self.stderr)
+    }
+
+    pub fn meter(&self) -> OutputMeter {
+        self.meter.clone()
     }
 
     pub fn relay<'a>(

@@ -16,6 +16,7 @@ use super::tail::{self, Tail};
 use super::terminal::Modes;
 use crate::model::finding::Finding;
 use crate::model::outcome::TailLine;
+use crate::monitor::errors::{CommunicationErrorLine, CommunicationErrorScanner};
 use crate::plan::Worker;
 use crate::supervise::{SupervisorSettings, findings};
 
@@ -36,6 +37,8 @@ pub struct CapturedOutput {
     pub tail: Vec<TailLine>,
     pub last_stdout: Option<SystemTime>,
     pub error_file: ErrorFile,
+    /// Those that [`Relay::take_errors`] has not returned.
+    pub errors: Vec<CommunicationErrorLine>,
 }
 
 pub struct Relay<'a> {
@@ -46,6 +49,8 @@ pub struct Relay<'a> {
     /// For stdout and for stderr.
     duplicates: [Option<Duplicate>; 2],
     streams: StreamSet,
+    /// The rank of each stream.
+    ranks: Vec<u32>,
     error_files: Vec<ErrorFile>,
     modes: Option<Modes>,
 }
@@ -62,8 +67,9 @@ impl<'a> Relay<'a> {
         let duplicates = [stdout?, stderr?];
         // With `| less`, the pager controls the terminal's modes.
         let modes = outputs.stdout.is_terminal().then(Modes::save).flatten();
-        let (streams, error_files) = Default::default();
-        Ok(Self { outputs, settings, attempt, logs, duplicates, streams, error_files, modes })
+        let streams = StreamSet::new(outputs.meter());
+        let (ranks, error_files) = Default::default();
+        Ok(Self { outputs, settings, attempt, logs, duplicates, streams, ranks, error_files, modes })
     }
 
     pub fn connect(&mut self, worker: &Worker) -> Result<WorkerIo, Finding> {
@@ -111,8 +117,14 @@ impl<'a> Relay<'a> {
         };
         let log = self.logs.stream_file(directory.filter(|_| route.logged), side)?;
         let tail = Some(Tail::new(side));
-        let (stream, their_end) = WorkerStream::open(display, log, tail).map_err(findings::no_resources)?;
+        let scanner = match side {
+            StdStream::Stdout => CommunicationErrorScanner::for_stdout(),
+            StdStream::Stderr => CommunicationErrorScanner::for_stderr(),
+        };
+        let (stream, their_end) =
+            WorkerStream::open(display, log, tail, scanner).map_err(findings::no_resources)?;
         self.streams.push(stream);
+        self.ranks.push(worker.rank);
         Ok(their_end)
     }
 
@@ -123,6 +135,21 @@ impl<'a> Relay<'a> {
         deadline: Option<Instant>,
     ) -> ([bool; N], bool) {
         self.streams.wait_and_relay(others, deadline)
+    }
+
+    /// Reads what a rank wrote before it exited, even if a destination is full.
+    pub fn read_final_output(&mut self, rank: u32) {
+        for index in (0..self.ranks.len()).filter(|&index| self.ranks[index] == rank) {
+            self.streams.read_final_output(index);
+        }
+    }
+
+    /// The communication errors that were read since the last call, each with its rank.
+    pub fn take_errors(&mut self) -> Vec<(u32, CommunicationErrorLine)> {
+        let streams = self.ranks.iter().zip(self.streams.iter_mut());
+        streams
+            .flat_map(|(&rank, stream)| stream.take_errors().into_iter().map(move |line| (rank, line)))
+            .collect()
     }
 
     /// After `| head` the workers get a broken pipe, as they would without gpulaunch.
@@ -160,6 +187,7 @@ impl<'a> Relay<'a> {
         // A worker's stderr comes after its stdout, if it has one of its own.
         let workers = self.streams.split_inclusive_mut(|stream| stream.is_stderr());
         let captured = |(streams, error_file): (&mut [WorkerStream], ErrorFile)| {
+            let errors = streams.iter_mut().flat_map(WorkerStream::take_errors).collect();
             let (stderr, stdout) = streams.split_last_mut()?;
             let mut tail = stderr.take_tail();
             let is_merged = !succeeded
@@ -170,11 +198,11 @@ impl<'a> Relay<'a> {
                 tail,
                 last_stdout: stdout.first().filter(|_| !is_merged).and_then(WorkerStream::last_read),
                 error_file,
+                errors,
             })
         };
         let captured = workers.zip(self.error_files.drain(..)).filter_map(captured).collect();
-        self.streams.retain_open();
-        self.outputs.leftovers = std::mem::take(&mut self.streams);
+        self.outputs.leftovers = self.streams.take_open();
         captured
     }
 }

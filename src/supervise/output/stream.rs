@@ -17,6 +17,7 @@ use super::tail::Tail;
 use super::terminal;
 use super::writer::Destination;
 use crate::model::outcome::TailLine;
+use crate::monitor::errors::{CommunicationErrorLine, CommunicationErrorScanner};
 
 /// The most that a pipe can hold. At the end of an attempt, any further output comes from a daemon.
 const MAX_PIPE_BYTES: usize = 1024 * 1024;
@@ -28,6 +29,7 @@ pub struct WorkerStream {
     display: Option<ConsoleOutput>,
     log: Option<Arc<Destination>>,
     tail: Option<Tail>,
+    scanner: Option<CommunicationErrorScanner>,
     last_read: Option<SystemTime>,
     /// How much may still be read, however far behind its destinations are.
     allowance: usize,
@@ -92,6 +94,7 @@ impl WorkerStream {
         display: Option<ConsoleOutput>,
         log: Option<Arc<Destination>>,
         tail: Option<Tail>,
+        scanner: CommunicationErrorScanner,
     ) -> io::Result<(Self, OwnedFd)> {
         let direct =
             display.as_ref().filter(|display| display.prefix.is_empty() && display.console.is_terminal());
@@ -100,7 +103,10 @@ impl WorkerStream {
             direct.and_then(|display| terminal::open_like(display.console.destination().file()).ok());
         let is_terminal = terminal.is_some();
         let (our_end, their_end) = terminal.map_or_else(pipe, Ok)?;
-        Ok((Self { is_terminal, tail, ..Self::from_source(our_end, display, log) }, their_end))
+        Ok((
+            Self { is_terminal, tail, scanner: Some(scanner), ..Self::from_source(our_end, display, log) },
+            their_end,
+        ))
     }
 
     pub fn from_source(source: File, display: Option<ConsoleOutput>, log: Option<Arc<Destination>>) -> Self {
@@ -110,6 +116,7 @@ impl WorkerStream {
             display,
             log,
             tail: None,
+            scanner: None,
             last_read: None,
             allowance: 0,
         }
@@ -147,10 +154,20 @@ impl WorkerStream {
 
     /// Reads the output that is already there, even if a destination is full, and shows all of it.
     pub fn drain(&mut self, buffer: &mut [u8]) {
+        self.read_final_output(buffer);
+        self.show_held();
+    }
+
+    /// Reads and scans the output that is already there, even if a destination is full.
+    pub fn read_final_output(&mut self, buffer: &mut [u8]) {
         self.allow_final_output();
         while self.allowance > 0 && self.read(buffer) > 0 {}
         self.allowance = 0;
-        self.show_held();
+        self.scanner.iter_mut().for_each(CommunicationErrorScanner::end_line);
+    }
+
+    pub fn take_errors(&mut self) -> Vec<CommunicationErrorLine> {
+        self.scanner.as_mut().map(CommunicationErrorScanner::take).unwrap_or_default()
     }
 
     /// When the unfinished line must be shown.
@@ -176,6 +193,9 @@ impl WorkerStream {
         }
         if let Some(log) = &self.log {
             log.send(chunk);
+        }
+        if let Some(scanner) = &mut self.scanner {
+            scanner.push(chunk);
         }
         let now = *self.last_read.insert(SystemTime::now());
         if let Some(tail) = &mut self.tail {

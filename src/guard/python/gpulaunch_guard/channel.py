@@ -8,6 +8,7 @@ import _thread
 import atexit
 import faulthandler
 import os
+import sys
 
 from . import stacks
 from .encoding import json_line
@@ -16,19 +17,18 @@ from .settings import Settings
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Callable
-
-# For each request, the function that returns the body of the reply. It runs on the guard's thread.
-HANDLERS: dict[str, Callable[[], object]] = {
-    "stacks": stacks.read_stacks,
-}
+    from typing import Any, Callable
 
 CONNECT_TIMEOUT_SECONDS = 5
 STOP_TIMEOUT_SECONDS = 1
 # A higher number would make the kernel's table of descriptors large, and every fork copies that table.
 HIGHEST_DESCRIPTOR = 1000
 
+# Read at the start. A debugger or gevent may replace this function later.
+start_new_thread = _thread.start_new_thread
+
 server: Server | None = None
+thread_count = 0
 
 
 def connect(settings: Settings, connection: _socket.socket, first_message: object) -> None:
@@ -48,6 +48,11 @@ def send_event(settings: Settings, event: object) -> None:
         connection.close()
 
 
+def read_variables() -> dict[str, str]:
+    prefixes = ("NCCL_", "TORCH_NCCL_", "TORCH_FR_")
+    return {name: value for name, value in os.environ.copy().items() if name.startswith(prefixes)}
+
+
 def start_server(settings: Settings) -> None:
     global server
     server = Server()
@@ -56,6 +61,18 @@ def start_server(settings: Settings) -> None:
     except BaseException:
         server.close()
         raise
+
+
+def start_thread(function: Callable[[], None]) -> None:
+    global thread_count
+    # The thread inherits this mask, so every signal still goes to one of the script's threads.
+    mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
+    try:
+        # Unlike a `threading.Thread`, it does not appear in the script's list of threads.
+        start_new_thread(function, ())
+        thread_count += 1
+    finally:
+        _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
 
 
 def socket_with_high_number() -> _socket.socket:
@@ -91,6 +108,15 @@ class Server:
         self.has_forced_stack = False
         # Locked until the thread ends.
         self.running = _thread.allocate_lock()
+        self.sending = _thread.allocate_lock()
+        self.handlers = {
+            "stacks": stacks.read_stacks,
+            "counters": self.read_counters,
+            "variables": read_variables,
+        }
+        # `reader` sets these when the first process group is created.
+        self.read_progress: Callable[[], dict[str, Any]] = dict
+        self.pass_to_reader: Callable[[str, int], None] | None = None
 
     def start(self, settings: Settings) -> None:
         inode = os.fstat(self.descriptor).st_ino
@@ -103,14 +129,8 @@ class Server:
         faulthandler.register(_signal.SIGURG, self.descriptor, all_threads=False)
         self.has_forced_stack = True
         self.running.acquire()
-        # The thread inherits this mask, so every signal still goes to one of the script's threads.
-        mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
-        try:
-            # Unlike a `threading.Thread`, it does not appear in the script's list of threads.
-            _thread.start_new_thread(self.run, ())
-            atexit.register(self.stop)
-        finally:
-            _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
+        start_thread(self.run)
+        atexit.register(self.stop)
 
     def stop(self) -> None:
         """Ends the thread. A thread that wakes while Python shuts down can abort the process."""
@@ -151,10 +171,26 @@ class Server:
             # Requests queue up while native code holds the GIL. Only the newest of each kind is still wanted.
             newest = {request: int(serial) for serial, request in (line.decode().split() for line in lines)}
             for request, serial in newest.items():
-                with ignore_errors():
-                    self.reply(serial, HANDLERS[request]())
+                if request in self.handlers or not self.pass_to_reader:
+                    self.reply(serial, request, self.handlers.get(request, lambda: None))
+                else:
+                    self.pass_to_reader(request, serial)
 
-    def reply(self, serial: int, body: object) -> None:
-        unsent = memoryview(json_line({"serial": serial, "body": body}))
-        while unsent and self.owns_descriptor():
-            unsent = unsent[self.connection.send(unsent, _socket.MSG_NOSIGNAL) :]
+    def read_counters(self) -> dict[str, Any]:
+        process = {"has_torch": "torch" in sys.modules, "is_in_debugger": stacks.is_in_debugger()}
+        return {**process, **self.read_progress()}
+
+    def reply(
+        self,
+        serial: int,
+        request: str,
+        handler: Callable[[], object],
+        encode: Callable[[object], bytes] = json_line,
+    ) -> None:
+        body = b"null\n"
+        with ignore_errors():
+            body = encode(handler())
+        unsent = memoryview(f"{serial} {request} ".encode() + body)
+        with self.sending:
+            while unsent and self.owns_descriptor():
+                unsent = unsent[self.connection.send(unsent, _socket.MSG_NOSIGNAL) :]

@@ -1,4 +1,4 @@
-"""Reads the CUDA driver's state in this process, and never loads or initialises it. Loaded on demand."""
+"""Calls the CUDA driver of this process, but never loads or initialises it. Loaded on demand."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import os
 from ctypes import CDLL, byref, c_int, c_uint, c_void_p
 
 CUDA_SUCCESS = 0
+CAPTURE_MODE_RELAXED = 2
 
 
 def loaded_driver() -> CDLL | None:
@@ -34,3 +35,15 @@ def has_context() -> bool:
             return True
     driver.cuCtxGetCurrent(byref(current))
     return current.value is not None
+
+
+def allow_event_queries() -> None:
+    """In the default mode, a query in this thread invalidates a CUDA graph that another thread is capturing.
+
+    The thread needs no context: a query of an event neither uses nor creates one.
+    """
+    driver = loaded_driver()
+    if driver is None or not is_initialised():
+        return
+    if driver.cuThreadExchangeStreamCaptureMode(byref(c_int(CAPTURE_MODE_RELAXED))) != CUDA_SUCCESS:
+        raise RuntimeError("cannot set the capture mode")

@@ -1,4 +1,4 @@
-"""Filters Python's warning about a fork with threads, if the guard's thread causes it. Loaded on demand."""
+"""Filters Python's warning about a fork with threads, if the guard's threads cause it. Loaded on demand."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ MESSAGE = re.compile(r"This process \(pid=\d+\) is multi-threaded, use of fork")
 FILTER = ("ignore", MESSAGE, DeprecationWarning, None, 0)
 
 
-def update_filter(has_guard_thread: bool) -> None:
+def update_filter(guard_threads: int) -> None:
     # `warnings.filterwarnings` would make Python forget which warnings it has shown, and repeat them.
     filters: Any = warnings.filters
     if FILTER in filters:
         filters.remove(FILTER)
     # This counts only Python's threads. Native thread pools, such as OpenBLAS's, stop before a fork.
-    if has_guard_thread and _thread._count() <= 1:
+    if guard_threads and _thread._count() <= guard_threads:
         filters.insert(0, FILTER)

@@ -22,6 +22,8 @@ MAX_FRAMES = 200
 INSTALLED = ("<frozen ", os.path.dirname(os.__file__) + "/", os.path.dirname(sys.executable) + "/")
 # Read at the start, before a library such as gevent can replace `get_ident`.
 MAIN_THREAD = _thread.get_ident()
+# A debugger's module, and the function in which it keeps a thread paused. ipdb and others build on pdb.
+PAUSES = {"pdb": "interaction", "pudb.debugger": "interaction", "pydevd": "do_wait_suspend"}
 
 
 def read_stacks() -> dict[str, Any]:
@@ -32,6 +34,16 @@ def read_stacks() -> dict[str, Any]:
     main = stacks.pop(MAIN_THREAD, [])
     threads = [{"name": thread_name(ident), "frames": frames} for ident, frames in stacks.items() if frames]
     return {"has_torch": "torch" in sys.modules, "stacks": {"main": main, "threads": threads}}
+
+
+def is_in_debugger() -> bool:
+    return any(name in sys.modules for name in PAUSES) and any(map(is_paused, current_frames().values()))
+
+
+def is_paused(frame: FrameType | None) -> bool:
+    while frame and PAUSES.get(frame.f_globals.get("__name__", "")) != frame.f_code.co_name:
+        frame = frame.f_back
+    return frame is not None
 
 
 def calling_line() -> str:

@@ -1,0 +1,69 @@
+"""Turns the recorder's counters into a rank's progress, without any CUDA call. Loaded on demand."""
+
+from __future__ import annotations
+
+from . import groups, recorder
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Dict, Tuple
+
+    # A buffer's name and a group's id.
+    Key = Tuple[str, int]
+    Counters = Dict[Key, Tuple[int, int]]
+
+
+def read_counters() -> Counters:
+    return {
+        (buffer.name, group): of for buffer in recorder.buffers() for group, of in buffer.counters().items()
+    }
+
+
+def column(counters: Counters, index: int) -> dict[Key, int]:
+    return {key: values[index] for key, values in counters.items() if values[index] >= 0}
+
+
+class Progress:
+    """torch's counters can decrease, because sends have their own numbers. So this counts their changes."""
+
+    def __init__(self) -> None:
+        self.counters: Counters = {}
+        self.enqueued = self.completed = 0
+        # The counters when a group was last destroyed. A destroyed group's counters never change again.
+        self.at_destruction: Counters = {}
+        # For each buffer that was read since the counters last changed, the result of `unfinished_calls`.
+        self.unfinished: dict[str, list[dict[str, Any]]] = {}
+        groups.on_destruction.append(self.record_destruction)
+
+    def record_destruction(self) -> None:
+        self.at_destruction = read_counters()
+
+    def read(self) -> dict[str, Any]:
+        earlier, self.counters = self.counters, read_counters()
+        self.enqueued += column(earlier, 0) != column(self.counters, 0)
+        self.completed += column(earlier, 1) != column(self.counters, 1)
+        behind = [
+            key
+            for key, (enqueued, completed) in self.counters.items()
+            if enqueued != completed and self.at_destruction.get(key) != (enqueued, completed)
+        ]
+        if earlier != self.counters:
+            self.unfinished = {}
+            is_waiting = bool(behind)
+        else:
+            is_waiting = any(self.is_waiting_in(*key) for key in behind)
+        return {"enqueued": self.enqueued, "completed": self.completed, "is_waiting": is_waiting}
+
+    def is_waiting_in(self, buffer: str, group: int) -> bool:
+        """Outside the old NCCL backend calls can complete in any order, so unequal counters prove nothing."""
+        if buffer == recorder.OLD_NCCL:
+            return True
+        if buffer not in self.unfinished:
+            self.unfinished[buffer] = unfinished_calls(buffer)
+        kinds = {call["is_p2p"] for call in self.unfinished[buffer] if call["pg_id"] == group}
+        return False in kinds or (True in kinds and (buffer != "gloo" or recorder.is_in_wait()))
+
+
+def unfinished_calls(name: str) -> list[dict[str, Any]]:
+    buffer = next(buffer for buffer in recorder.buffers() if buffer.name == name)
+    return [entry for entry in buffer.entries(only_active=True).get("entries", []) if not entry["retired"]]

@@ -1,0 +1,50 @@
+//! A launcher that watches its workers without the help of a coordinator.
+
+use std::iter;
+use std::sync::{Mutex, PoisonError};
+
+use crate::launch::watch::{Watch, WholeJob};
+use crate::model::progress::NodeProgress;
+use crate::model::snapshot::{RankSnapshot, SnapshotReason};
+use crate::monitor::progress::StallDetector;
+use crate::supervise::{Handle, Notice};
+
+/// Each request goes straight back to this launcher. It is the whole job, or all that it can reach.
+pub struct ThisLauncher {
+    handle: Handle,
+    watch: Watch,
+    detector: Mutex<StallDetector>,
+}
+
+impl ThisLauncher {
+    pub fn new(handle: Handle, watch: Watch) -> Self {
+        Self { handle, watch, detector: Mutex::default() }
+    }
+}
+
+impl WholeJob for ThisLauncher {
+    fn notice(&self, _: &Notice) {}
+
+    fn set_progress(&self, progress: NodeProgress) {
+        let mut detector = self.detector.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(reason) = detector.update(iter::once(progress)) {
+            self.watch.collect(reason);
+        }
+    }
+
+    fn request_snapshots(&self, reason: SnapshotReason) {
+        self.watch.collect(reason);
+    }
+
+    fn send_snapshots(&self, reason: SnapshotReason, snapshots: Vec<RankSnapshot>) {
+        self.watch.analyse(reason, snapshots);
+    }
+
+    fn evidence_taken(&self) {
+        self.handle.stacks_done();
+    }
+
+    fn end_as_hung(&self) {
+        self.handle.end_as_hung();
+    }
+}
