@@ -66,7 +66,7 @@ pub fn main() -> u8 {
             Reporter::default().print(&error.render().ansi().to_string());
             exit::USAGE
         }
-        Err(help) => Reporter::default().answer(&help.render().ansi().to_string(), exit::SUCCESS),
+        Err(help) => Reporter::default().print_result(&help.render().ansi().to_string(), exit::SUCCESS),
     }
 }
 

@@ -16,7 +16,7 @@ pub fn refuse(request: &Request, reporter: &Reporter, findings: &[Finding]) -> u
         reporter.findings(findings);
     }
     let record = Record { exit_code, findings, ..Record::default() };
-    let exit_code = answer(request, reporter, record);
+    let exit_code = print_result(request, reporter, record);
     report_file::write(request, reporter, Record { exit_code, ..record }, None);
     exit_code
 }
@@ -38,13 +38,13 @@ pub fn end(
     let (advice, requeue) =
         scheduler.map(|scheduler| scheduler.advise_on_bad_nodes(request, &bad_nodes)).unzip();
     if request.mode == Mode::Launch {
-        // It is a note, but it has the `--exclude` to paste, so `--quiet` does not hide it.
+        // It is a note, but it contains the `--exclude` option that the user needs, so `--quiet` does not hide it.
         reporter.print(&report::findings::in_launch(&advice, false));
     }
 
     let (findings, workers) = (&[&state.findings, advice.as_slice()].concat(), state.workers(preflight));
     let record = Record { exit_code, findings, ..state.record(preflight, &workers) };
-    let exit_code = if state.is_interrupted { exit_code } else { answer(request, reporter, record) };
+    let exit_code = if state.is_interrupted { exit_code } else { print_result(request, reporter, record) };
     report_file::write(request, reporter, Record { exit_code, ..record }, state.run());
     if let Some((scheduler, requeue)) = scheduler.zip(requeue.flatten())
         && let Err(warning) = scheduler.requeue(requeue, &request.environment)
@@ -55,12 +55,13 @@ pub fn end(
 }
 
 /// Prints the result of `check` or `--dry-run`, and returns the exit code.
-fn answer(request: &Request, reporter: &Reporter, record: Record<'_>) -> u8 {
+fn print_result(request: &Request, reporter: &Reporter, record: Record<'_>) -> u8 {
     match (request.mode, request.reporting.format) {
         (Mode::Launch, _) => return record.exit_code,
         // The findings go to stderr, as in a launch, so that stdout has only the plan.
         (Mode::DryRun, Format::Text) => reporter.findings(record.findings),
         _ => {}
     }
-    reporter.answer(&report::answer(record, request.mode, request.reporting.format), record.exit_code)
+    reporter
+        .print_result(&report::result_text(record, request.mode, request.reporting.format), record.exit_code)
 }

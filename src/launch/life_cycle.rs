@@ -16,7 +16,7 @@ use crate::plan::{Placement, Worker};
 use crate::report::{self, Reporter};
 use crate::request::Mode;
 
-/// Takes a node that has been examined, and what was found there, to the job's exit code.
+/// Runs the job after pre-flight, and returns its exit code. `findings` come from pre-flight.
 pub fn run(
     preflight: Preflight<'_>,
     mut findings: Vec<Finding>,
@@ -26,7 +26,7 @@ pub fn run(
     let request = preflight.request;
     let group = match group::open(&preflight, reporter) {
         Ok((group, found)) => {
-            findings.extend(reporter.rate(found));
+            findings.extend(reporter.apply_policy(found));
             group
         }
         Err(error) => return finish::refuse(request, reporter, &[findings, vec![error]].concat()),
@@ -78,7 +78,7 @@ impl LifeCycle<'_> {
         let mut smoke = None;
         if self.preflight.request.checks.smoke && finding::refusal(&findings).is_none() {
             let (test, found) = SmokeTest::on_gpus(&self.preflight, self.reporter);
-            findings.extend(self.reporter.rate(found));
+            findings.extend(self.reporter.apply_policy(found));
             smoke = Some(test);
         }
         let exit_code = match self.join(findings) {
@@ -116,7 +116,7 @@ impl LifeCycle<'_> {
                 .and(failure.as_ref())
                 .and_then(|failure| failure.host.clone());
             let error = smoke.add_all_reduce(run, outcome.ending, failure.as_ref()).err();
-            errors = self.reporter.rate(error.map(|error| Finding { node, ..error }));
+            errors = self.reporter.apply_policy(error.map(|error| Finding { node, ..error }));
         }
         self.state.findings.extend(errors);
         finding::refusal(&self.state.findings).unwrap_or(exit::SUCCESS)
@@ -127,7 +127,7 @@ impl LifeCycle<'_> {
         AllReduceRun::prepare(&self.preflight, place, handle, self.reporter)
     }
 
-    /// Brings this node's new findings to the others. Returns its place, or the exit code of a refused job.
+    /// Sends this node's new findings to the other launchers. Returns its place, or the exit code of a refused job.
     fn join(&mut self, findings: Vec<Finding>) -> Result<Placement, u8> {
         let node = self.preflight.describe(self.state.duties.label(findings));
         // With a log of its own, a node need not wait for the others before it prints what it found.
@@ -185,7 +185,7 @@ impl LifeCycle<'_> {
         self.state.prints = prints_failure || self.state.duties.has_own_log;
         self.add_findings(&errors, self.state.prints);
         self.state.attempts.push(Attempt::new(outcome, decision.failure, &errors));
-        // Examining the node can take a minute, and a signal can end us meanwhile.
+        // Examining the node can take a minute, and a signal can end this process during that time.
         self.draft_report();
         match self.state.attempts.last_mut().and_then(|attempt| attempt.failure.as_mut()) {
             Some(failure) if prints_failure => {
@@ -200,8 +200,8 @@ impl LifeCycle<'_> {
     }
 
     fn recheck(&mut self) -> Vec<Finding> {
-        let found = self.reporter.rate_after_start(self.preflight.recheck());
-        self.state.unknown_among(self.state.duties.label(found))
+        let found = self.reporter.apply_allow(self.preflight.recheck());
+        self.state.only_new(self.state.duties.label(found))
     }
 
     /// Records the findings that are new. A launch prints them now, and a check prints them at its end.

@@ -56,7 +56,7 @@ pub fn run(job: JobArguments, environment: Environment) -> u8 {
         report_file::draft(&request, Record { findings: &findings, ..Record::default() }, None);
     }
     let (preflight, found) = Preflight::run(&request, placer.scheduler(), assignment);
-    let mut findings = reporter.rate([findings, found].concat());
+    let mut findings = reporter.apply_policy([findings, found].concat());
     findings.extend(config_error);
     life_cycle::run(preflight, findings, placer.scheduler(), &reporter)
 }
@@ -69,7 +69,7 @@ fn dispatch(
     launchers: &Dispatch,
     findings: Vec<Finding>,
 ) -> u8 {
-    let mut findings = reporter.rate(findings);
+    let mut findings = reporter.apply_policy(findings);
     if finding::refusal(&findings).is_some() {
         return finish::refuse(request, reporter, &findings);
     }

@@ -17,7 +17,7 @@ use crate::supervise::{Handle, Notice, Supervisor, SupervisorSettings};
 /// Dropping it waits until all output is written.
 pub struct Runner {
     pub supervisor: Supervisor,
-    /// After the supervisor, so that our text stays in order until the workers' output is written.
+    /// Dropped after the supervisor, so that our text stays in order until the workers' output is written.
     _redirection: Redirection,
     guard: Option<Arc<Guard>>,
     pub watch: Watch,
@@ -28,7 +28,7 @@ pub struct Runner {
 }
 
 impl Runner {
-    /// `connect` gets the means to control this launcher. It returns the way to reach the whole job, and
+    /// `connect` gets this launcher's `Handle` and `Watch`. It returns a `WholeJob`, and
     /// anything else that its caller has to keep.
     pub fn start<Link>(
         preflight: &Preflight<'_>,
@@ -77,7 +77,7 @@ impl Runner {
         self.supervisor.handle()
     }
 
-    /// Runs `workers` to their end, and adds the warnings of that time to `findings`.
+    /// Runs `workers` until they exit, and adds any warnings to `findings`.
     pub fn run(
         &mut self,
         preflight: &mut Preflight<'_>,

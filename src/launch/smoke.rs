@@ -20,7 +20,7 @@ use crate::text::{count, join};
 
 const PROGRESS_EVERY: Duration = Duration::from_secs(15);
 
-/// What has been proved so far. What fails becomes a finding.
+/// The tests that have passed so far. A test that fails gives a finding.
 pub struct SmokeTest {
     proved: Vec<String>,
 }
@@ -36,7 +36,7 @@ impl SmokeTest {
         let has_other_launchers =
             preflight.plan.assignment.nodes > 1 || preflight.plan.assignment.gpu_share.of > 1;
         let summary =
-            tested.summary + if has_other_launchers { " (each launcher tries its own)" } else { "" };
+            tested.summary + if has_other_launchers { " (each launcher tests its own GPUs)" } else { "" };
         (Self { proved: vec![summary] }, tested.findings)
     }
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::group::Duties;
+use super::group::ReportingDuties;
 use super::preflight::Preflight;
 use crate::model::exit;
 use crate::model::failure::Failure;
@@ -15,7 +15,7 @@ use crate::report::{self, Record};
 
 #[derive(Debug, Default)]
 pub struct JobState {
-    pub duties: Duties,
+    pub duties: ReportingDuties,
     /// Whether this launcher prints what concerns the whole job, and writes the report.
     pub prints: bool,
     /// From every node that this launcher has been told about.
@@ -27,7 +27,7 @@ pub struct JobState {
     placement: Option<Placement>,
     /// The attempts that have ended. The index of each is its number.
     pub attempts: Vec<Attempt>,
-    /// What `check --smoke` proved.
+    /// The summary of the smoke tests that passed.
     pub smoke: Option<String>,
     /// A signal ended `check` before it had a result.
     pub is_interrupted: bool,
@@ -54,7 +54,7 @@ impl Attempt {
 }
 
 impl JobState {
-    pub fn new(duties: Duties) -> Self {
+    pub fn new(duties: ReportingDuties) -> Self {
         Self { duties, ..Self::default() }
     }
 
@@ -72,8 +72,8 @@ impl JobState {
         self.placement = placement.cloned().or(self.placement.take());
     }
 
-    /// The findings that have not been recorded, each once. The tasks of one node all find the same.
-    pub fn unknown_among(&self, mut findings: Vec<Finding>) -> Vec<Finding> {
+    /// The findings that have not been recorded, each once. All tasks of one node report the same findings.
+    pub fn only_new(&self, mut findings: Vec<Finding>) -> Vec<Finding> {
         let key = |finding: &Finding| {
             (
                 finding.severity,
@@ -88,7 +88,7 @@ impl JobState {
 
     /// Records the findings that are new, and returns what to print of them.
     pub fn add_findings(&mut self, findings: &[Finding]) -> Vec<Finding> {
-        let new = self.unknown_among(findings.to_vec());
+        let new = self.only_new(findings.to_vec());
         let to_print = report::nodes::merged(&report::nodes::without_repeats(&self.findings, &new));
         self.findings.extend(new);
         to_print
@@ -154,15 +154,16 @@ mod tests {
     }
 
     fn multi_node() -> JobState {
-        JobState::new(Duties { node_label: Some("a".to_owned()), ..Duties::default() })
+        JobState::new(ReportingDuties { node_label: Some("a".to_owned()), ..ReportingDuties::default() })
     }
 
     #[test]
     fn what_many_tasks_find_is_printed_once_with_their_nodes() {
         let mut state = multi_node();
         state.add_findings(&[found("old", "b")]);
-        let heard = [found("x", "a"), found("x", "a"), found("y", "b"), found("x", "b"), found("old", "b")];
-        assert_eq!(state.add_findings(&heard), [found("x", "a, b"), found("y", "b")]);
+        let received =
+            [found("x", "a"), found("x", "a"), found("y", "b"), found("x", "b"), found("old", "b")];
+        assert_eq!(state.add_findings(&received), [found("x", "a, b"), found("y", "b")]);
         assert_eq!(state.findings.len(), 4);
     }
 

@@ -71,7 +71,7 @@ impl HangPolicy {
     fn was_reported(&self, analysis: Option<&Analysis>, stacks: &Stacks) -> bool {
         match (&self.reported, analysis) {
             (Some((Some(reported), _)), Some(analysis)) => reported.is_same_as(analysis),
-            (Some((None, reported)), None) => reported.is_like(stacks),
+            (Some((None, reported)), None) => reported.has_same_location(stacks),
             _ => false,
         }
     }

@@ -60,7 +60,7 @@ impl RankGroup {
 
 impl RankState {
     /// Only the user's frames have to match, because a polling loop in a library keeps changing its line.
-    fn is_like(&self, other: &Self) -> bool {
+    fn has_same_location(&self, other: &Self) -> bool {
         fn place(frames: &[StackFrame]) -> (ThreadActivity, Vec<&StackFrame>) {
             let has_own = frames.iter().any(|frame| frame.own);
             (ThreadActivity::of(frames), frames.iter().filter(|frame| frame.own || !has_own).collect())
@@ -83,16 +83,17 @@ impl Stacks {
         ranks.sort_by_key(|stack| stack.rank);
         let mut groups: Vec<RankGroup> = Vec::new();
         for RankStack { rank, state } in ranks {
-            let index = groups.iter().position(|group| group.state.is_like(&state)).unwrap_or_else(|| {
-                let threads = BTreeMap::new();
-                groups.push(RankGroup {
-                    ranks: Vec::new(),
-                    state: state.clone(),
-                    threads,
-                    is_outlier: false,
+            let index =
+                groups.iter().position(|group| group.state.has_same_location(&state)).unwrap_or_else(|| {
+                    let threads = BTreeMap::new();
+                    groups.push(RankGroup {
+                        ranks: Vec::new(),
+                        state: state.clone(),
+                        threads,
+                        is_outlier: false,
+                    });
+                    groups.len() - 1
                 });
-                groups.len() - 1
-            });
             let group = &mut groups[index];
             group.ranks.push(rank);
             let RankState::Stacks(stacks) = state else { continue };
@@ -132,8 +133,9 @@ impl Stacks {
     }
 
     /// Whether every rank's main thread is where it was.
-    pub fn is_like(&self, other: &Self) -> bool {
-        let is_alike = |(a, b): (&RankGroup, &RankGroup)| a.ranks == b.ranks && a.state.is_like(&b.state);
+    pub fn has_same_location(&self, other: &Self) -> bool {
+        let is_alike =
+            |(a, b): (&RankGroup, &RankGroup)| a.ranks == b.ranks && a.state.has_same_location(&b.state);
         self.groups.len() == other.groups.len() && self.groups.iter().zip(&other.groups).all(is_alike)
     }
 }
@@ -200,10 +202,10 @@ pub mod tests {
     #[test]
     fn only_a_move_in_the_users_code_is_a_change() {
         let before = job([at(LOADING)]);
-        assert!(before.is_like(&job([at(&LOADING.replace("180:get", "171:get"))])));
-        assert!(!before.is_like(&job([at(&LOADING.replace("118", "119"))])));
-        assert!(!before.is_like(&job([at(LOADING), at(LOADING)])));
-        assert!(!job([at("/v/tool.py:1:main")]).is_like(&job([at("/v/tool.py:2:main")])));
+        assert!(before.has_same_location(&job([at(&LOADING.replace("180:get", "171:get"))])));
+        assert!(!before.has_same_location(&job([at(&LOADING.replace("118", "119"))])));
+        assert!(!before.has_same_location(&job([at(LOADING), at(LOADING)])));
+        assert!(!job([at("/v/tool.py:1:main")]).has_same_location(&job([at("/v/tool.py:2:main")])));
     }
 
     #[test]

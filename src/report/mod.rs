@@ -27,7 +27,7 @@ use crate::request::{Format, Mode};
 use crate::text::{join, printable};
 
 /// The output of `check` or `--dry-run`.
-pub fn answer(record: Record<'_>, mode: Mode, format: Format) -> String {
+pub fn result_text(record: Record<'_>, mode: Mode, format: Format) -> String {
     // Before formatting, because each format escapes text in its own way.
     let findings = &Vec::from_iter(record.findings.iter().map(masking::finding));
     let record = Record { findings, ..record };

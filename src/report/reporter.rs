@@ -26,12 +26,12 @@ impl Reporter {
     }
 
     /// Applies `--allow` and `--strict` to findings from before the job starts.
-    pub fn rate(&self, findings: impl IntoIterator<Item = Finding>) -> Vec<Finding> {
+    pub fn apply_policy(&self, findings: impl IntoIterator<Item = Finding>) -> Vec<Finding> {
         self.policy.apply(findings)
     }
 
     /// Applies only `--allow`: a warning must not end a job that has run for days.
-    pub fn rate_after_start(&self, findings: impl IntoIterator<Item = Finding>) -> Vec<Finding> {
+    pub fn apply_allow(&self, findings: impl IntoIterator<Item = Finding>) -> Vec<Finding> {
         FindingPolicy { strict: false, allow: self.policy.allow.clone() }.apply(findings)
     }
 
@@ -40,10 +40,10 @@ impl Reporter {
         if !self.policy.allow.contains(&warning.code) {
             self.findings([&warning]);
         }
-        self.rate_after_start([warning])
+        self.apply_allow([warning])
     }
 
-    /// Prints findings that have been rated. `--quiet` hides the notes.
+    /// Prints findings to which the policy has been applied. `--quiet` hides the notes.
     pub fn findings<'a>(&self, findings: impl IntoIterator<Item = &'a Finding>) {
         self.print(&findings::in_launch(findings, self.is_quiet));
     }
@@ -73,7 +73,7 @@ impl Reporter {
     /// could not be written is a failure, unless the reader closed the pipe, as `head` does. The text
     /// is not masked here, because that could break its format.
     #[must_use]
-    pub fn answer(&self, text: &str, exit_code: u8) -> u8 {
+    pub fn print_result(&self, text: &str, exit_code: u8) -> u8 {
         let text = styled(text, AutoStream::choice(&io::stdout()));
         match stdout::write(&text) {
             Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
@@ -140,8 +140,8 @@ mod tests {
     fn strict_applies_only_before_the_start() {
         let reporter = Reporter::new(FindingPolicy { strict: true, ..FindingPolicy::default() }, false);
         let warning = Code::all()[0].warning("", "");
-        assert_eq!(reporter.rate([warning.clone()])[0].severity, Severity::Error);
-        assert_eq!(reporter.rate_after_start([warning])[0].severity, Severity::Warning);
+        assert_eq!(reporter.apply_policy([warning.clone()])[0].severity, Severity::Error);
+        assert_eq!(reporter.apply_allow([warning])[0].severity, Severity::Warning);
     }
 
     #[test]

@@ -6,16 +6,17 @@ use std::time::{Instant, SystemTime};
 
 use nix::sys::signal::Signal;
 
-use super::handle::{LoopMessage, Mailbox};
+use super::findings;
+use super::interface::Notice;
 use super::keeper::{Exit, Keeper, KeeperCommand, KeeperReport};
 use super::machine::{Machine, MachineAction, MachineEvent};
+use super::mailbox::{LoopMessage, Mailbox};
 use super::output::Relay;
-use super::signals::{FORWARDED, ReceivedSignal, SignalListener, SignalSource};
-use super::{Notice, findings};
 use crate::model::finding::Finding;
 use crate::model::outcome::{Ending, Outcome, RankEnd, Status};
 use crate::monitor::errors::CommunicationErrorLine;
 use crate::plan::Worker;
+use crate::sys::signals::{FORWARDED, ReceivedSignal, SignalListener, SignalSource};
 
 pub struct RunningAttempt<'a> {
     number: u32,

@@ -19,7 +19,7 @@ codes! {
     NO_RESOURCES = "no-resources", Host, Node;
 
     /// The directory or a file for `--log-dir`, `--redirects` or `--tee` could not be created.
-    /// Name a directory that you may write to. A full disk is only a warning, and so is any such
+    /// Name a directory that you can write to. A full disk is only a warning, and so is any such
     /// error at a restart: see `output-lost`.
     LOGS_UNWRITABLE = "logs-unwritable", Host, Job;
 
@@ -60,7 +60,7 @@ pub fn no_resources(error: io::Error) -> Finding {
 pub fn logs_unwritable(path: &Path, error: &io::Error) -> Finding {
     LOGS_UNWRITABLE.error(
         format!("cannot create {} for the logs: {error}", shown(path)),
-        "give `--log-dir` a directory that you may write to",
+        "give `--log-dir` a directory that you can write to",
     )
 }
 

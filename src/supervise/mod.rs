@@ -7,30 +7,30 @@ mod attempt;
 mod findings;
 mod handle;
 mod init;
+mod interface;
 mod keeper;
 mod machine;
+mod mailbox;
 mod output;
-pub mod signals;
 
 use std::os::fd::AsFd;
-use std::path::PathBuf;
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
 
 use self::attempt::RunningAttempt;
 pub use self::handle::Handle;
-use self::handle::{LoopMessage, Mailbox};
+pub use self::interface::{Notice, SupervisorSettings};
 use self::keeper::Keeper;
 pub use self::keeper::{ARGUMENT as KEEPER_ARGUMENT, main as keeper_main};
 use self::machine::{Machine, Policy};
+use self::mailbox::{LoopMessage, Mailbox};
 use self::output::Outputs;
-use self::signals::{ReceivedSignal, SignalListener};
 use crate::model::finding::Finding;
-use crate::model::outcome::{Ending, Outcome, Status};
+use crate::model::outcome::{Ending, Outcome};
 use crate::plan::Worker;
-use crate::request::{Logging, Supervision};
 use crate::sys::file_limit;
+use crate::sys::signals::{self, ReceivedSignal, SignalListener};
 
 /// After a signal to stop, the launcher exits if the reader of its output reads nothing for this long.
 const READER_TIMEOUT: Duration = Duration::from_secs(2);
@@ -46,47 +46,6 @@ pub fn prepare_process() {
     // SAFETY: no thread has been started yet.
     unsafe { init::fork_if_pid_1() };
     file_limit::raise();
-}
-
-#[derive(Clone, Debug, Default)]
-pub struct SupervisorSettings {
-    pub supervision: Supervision,
-    pub logging: Logging,
-    pub host: String,
-    /// Whether a scheduler runs us. A scheduler sends its own SIGKILL some time after its SIGTERM.
-    pub under_scheduler: bool,
-    /// Whether a failure after a communication error waits for [`Notice::EvidenceWanted`] to be answered.
-    pub inspects_errors: bool,
-}
-
-/// What happens during an attempt, as it happens.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Notice {
-    /// The log files of this run are under this directory.
-    LogsAt(PathBuf),
-    /// `--log-dir` was given, but no option sends output there.
-    NoOutputLogged,
-    /// All workers have started.
-    Started,
-    /// The first line of this rank in this attempt that is an error or a timeout of NCCL or gloo.
-    CommunicationError { rank: u32, line: String },
-    /// A rank has failed with a communication error. The other ranks are stopped at [`Handle::stacks_done`].
-    EvidenceWanted,
-    /// The first rank has failed, and the others are being stopped. It has no status if it has not exited
-    /// after its watchdog's announcement.
-    Failing { rank: u32, status: Option<Status> },
-    /// This launcher got a signal that ends the job.
-    Signalled(Signal),
-    /// This launcher got a signal and passed it on. The job continues.
-    Forwarded(Signal),
-    /// These ranks get SIGKILL: because the time `after` has passed, or else because of a second Ctrl-C.
-    Killing { ranks: Vec<u32>, after: Option<Duration> },
-    /// torch's watchdog in this rank has reported a timeout. By default it aborts the rank 60 s later.
-    WatchdogTimeout { rank: u32 },
-    /// SIGQUIT. If `ending`, the job ends at [`Handle::stacks_done`].
-    StacksWanted { ending: bool },
-    /// A warning for the user.
-    Warning(Finding),
 }
 
 /// Runs the attempts of one job. Dropping it waits until all output is written, so text that must

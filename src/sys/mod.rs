@@ -4,3 +4,4 @@ pub mod descriptors;
 pub mod file_limit;
 pub mod port;
 pub mod proc;
+pub mod signals;

@@ -38,7 +38,7 @@ pub fn run(tool: Tool) -> u8 {
     };
     let reporter = Reporter::default();
     match answer {
-        Ok(text) => reporter.answer(&text, exit::SUCCESS),
+        Ok(text) => reporter.print_result(&text, exit::SUCCESS),
         Err(problem) => {
             reporter.error(&problem);
             exit::USAGE

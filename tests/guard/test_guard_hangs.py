@@ -106,7 +106,7 @@ def test_ranks_inside_a_real_collective_and_a_real_dataloader(box):
     launcher.finish()
 
 
-def test_a_report_harms_nothing_and_only_a_changed_one_is_repeated(box):
+def test_a_report_does_not_affect_the_job_and_is_repeated_only_if_it_changes(box):
     text = """
 def slow(over): print(flush=True); ready(); over.wait()
 started, timed = threading.Event(), threading.Event()
@@ -220,7 +220,7 @@ for file in files: file.write("mine"); file.flush()
     assert {file.read_text() for file in box.path.glob("file*")} == {"mine"}
 
 
-def test_sigquit_from_elsewhere_shows_the_stacks_and_ends_the_job(box):
+def test_sigquit_from_another_process_shows_the_stacks_and_ends_the_job(box):
     launcher = Running(box, *job(box, "stuck()"))
     wait_until_ready(box, 1)
     launcher.process.send_signal(signal.SIGQUIT)

@@ -105,8 +105,8 @@ def test_stdout_and_stderr_keep_their_order_if_they_are_the_same_file(box, flags
 
 
 def test_the_report_starts_on_a_new_line_after_the_final_output(box):
-    result = job.run(box, "os.write(2, b'last words'); os._exit(3)", ranks=1, stderr=subprocess.STDOUT)
-    before, after = result.stdout.split("\nlast words\n", 1)
+    result = job.run(box, "os.write(2, b'final output'); os._exit(3)", ranks=1, stderr=subprocess.STDOUT)
+    before, after = result.stdout.split("\nfinal output\n", 1)
     assert "code 3" in after and "code 3" not in before
 
 

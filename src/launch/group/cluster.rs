@@ -6,7 +6,7 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use nix::sys::signal::Signal;
 
 use super::all_launchers::{AllLaunchers, CoordinatorContact, SharedContact};
-use super::interface::{Duties, Group};
+use super::interface::{Group, ReportingDuties};
 use super::this_launcher::ThisLauncher;
 use crate::checks::machine::port_taken;
 use crate::cluster::{ClusterClient, ClusterEvent, RESULTS_MISSING, ToCoordinator};
@@ -24,7 +24,8 @@ use crate::placer::RendezvousPlan;
 use crate::plan::Placement;
 use crate::report::Reporter;
 use crate::request::{Mode, OnHang};
-use crate::supervise::{Handle, signals};
+use crate::supervise::Handle;
+use crate::sys::signals;
 use crate::text::printable;
 
 pub struct ClusterGroup {
@@ -34,7 +35,7 @@ pub struct ClusterGroup {
     /// The events that the main thread waits for. The client's thread handles the others.
     replies: Receiver<ClusterEvent>,
     port: Sourced<u16>,
-    duties: Duties,
+    duties: ReportingDuties,
     reporter: Reporter,
     is_check: bool,
 }
@@ -56,7 +57,7 @@ impl ClusterGroup {
             let kills = preflight.request.supervision.on_hang == OnHang::Kill;
             Ok((Arc::new(AllLaunchers::new(client.sender().clone(), contact, own_watch, kills)), client))
         })?;
-        let duties = Duties {
+        let duties = ReportingDuties {
             node_label: Some(preflight.facts.node_name().to_owned()),
             has_own_log: !merges_output,
             // With merged output only one launcher prints the end of the job.
@@ -75,10 +76,10 @@ impl ClusterGroup {
     }
 
     /// A check cannot pass without the results of all nodes. A launch applies `--allow` to that warning.
-    fn rate(&self, finding: Finding) -> Vec<Finding> {
+    fn apply_policy(&self, finding: Finding) -> Vec<Finding> {
         match finding.code == RESULTS_MISSING.name {
             true if self.is_check => vec![Finding { severity: Severity::Error, ..finding }],
-            true => self.reporter.rate_after_start([finding]),
+            true => self.reporter.apply_allow([finding]),
             false => vec![finding],
         }
     }
@@ -142,7 +143,7 @@ fn event_handler(
 }
 
 impl Group for ClusterGroup {
-    fn duties(&self) -> Duties {
+    fn duties(&self) -> ReportingDuties {
         self.duties.clone()
     }
 
@@ -178,8 +179,11 @@ impl Group for ClusterGroup {
                     if conclusion.outcome.ranks.is_empty() {
                         conclusion.outcome.ranks = own.outcome.ranks;
                     }
-                    conclusion.errors =
-                        conclusion.errors.into_iter().flat_map(|finding| self.rate(finding)).collect();
+                    conclusion.errors = conclusion
+                        .errors
+                        .into_iter()
+                        .flat_map(|finding| self.apply_policy(finding))
+                        .collect();
                     return conclusion;
                 }
                 ClusterEvent::Panicked(error) => {

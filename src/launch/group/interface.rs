@@ -1,4 +1,4 @@
-//! What the life cycle needs from the launchers of a job, however many they are.
+//! The interface between the life cycle and a job's launchers, for one node or several.
 
 use crate::launch::preflight::Preflight;
 use crate::launch::runner::Runner;
@@ -10,7 +10,7 @@ use crate::plan::Placement;
 
 /// The launchers that run one job together, as one of them sees them.
 pub trait Group {
-    fn duties(&self) -> Duties;
+    fn duties(&self) -> ReportingDuties;
 
     /// Waits for the others. Returns what all have found, and this launcher's place in the next attempt
     /// or the exit code of a job that does not go on.
@@ -37,7 +37,7 @@ pub trait Group {
 
 /// How this launcher's place in its group affects what it reports.
 #[derive(Clone, Debug, Default)]
-pub struct Duties {
+pub struct ReportingDuties {
     /// The node name for its findings, if they appear together with those of other nodes.
     pub node_label: Option<String>,
     /// No other launcher writes to its log, so it prints everything that it learns.
@@ -48,7 +48,7 @@ pub struct Duties {
     pub estimated_placement: Option<Placement>,
 }
 
-impl Duties {
+impl ReportingDuties {
     pub fn label(&self, findings: Vec<Finding>) -> Vec<Finding> {
         findings.into_iter().map(|finding| Finding { node: self.node_label.clone(), ..finding }).collect()
     }

@@ -1,8 +1,8 @@
-//! A group of one launcher. It opens no rendezvous port and waits for nobody.
+//! A group of one launcher. It opens no rendezvous port and waits for no other launcher.
 
 use std::sync::Arc;
 
-use super::interface::{Duties, Group};
+use super::interface::{Group, ReportingDuties};
 use super::store;
 use super::this_launcher::ThisLauncher;
 use crate::launch::preflight::Preflight;
@@ -17,7 +17,7 @@ use crate::request::RendezvousOptions;
 use crate::sys::port::ReservedPort;
 
 pub struct LocalGroup {
-    duties: Duties,
+    duties: ReportingDuties,
     placement: Placement,
     /// Reserved for torch's store until the job ends.
     _store_port: Option<ReservedPort>,
@@ -30,7 +30,8 @@ impl LocalGroup {
     /// For a job that runs only under this launcher.
     pub fn single_node(preflight: &Preflight<'_>, reporter: &Reporter) -> (Self, Option<Finding>) {
         let Preflight { request, plan, .. } = preflight;
-        let duties = Duties { has_own_log: true, handles_bad_nodes: true, ..Duties::default() };
+        let duties =
+            ReportingDuties { has_own_log: true, handles_bad_nodes: true, ..ReportingDuties::default() };
         let needs_port = plan.is_ranked && request.checks.assume_gpus.is_none();
         Self::new(duties, plan, (&request.rendezvous, needs_port), reporter)
     }
@@ -42,7 +43,7 @@ impl LocalGroup {
         reporter: &Reporter,
     ) -> (Self, Option<Finding>) {
         let Preflight { request, plan, facts, .. } = preflight;
-        let duties = Duties {
+        let duties = ReportingDuties {
             node_label: rendezvous.placer.merges_output.then(|| facts.node_name().to_owned()),
             has_own_log: true,
             handles_bad_nodes: false,
@@ -53,7 +54,7 @@ impl LocalGroup {
     }
 
     fn new(
-        duties: Duties,
+        duties: ReportingDuties,
         plan: &Plan,
         (options, needs_port): (&RendezvousOptions, bool),
         reporter: &Reporter,
@@ -84,7 +85,7 @@ fn estimate(plan: &Plan, rendezvous: &RendezvousPlan) -> Placement {
 }
 
 impl Group for LocalGroup {
-    fn duties(&self) -> Duties {
+    fn duties(&self) -> ReportingDuties {
         self.duties.clone()
     }
 

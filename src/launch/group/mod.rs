@@ -8,7 +8,7 @@ mod store;
 mod this_launcher;
 
 use self::cluster::ClusterGroup;
-pub use self::interface::{Duties, Group};
+pub use self::interface::{Group, ReportingDuties};
 use self::local::LocalGroup;
 use super::preflight::Preflight;
 use crate::model::finding::Finding;

@@ -9,7 +9,7 @@ use crate::model::snapshot::{RankSnapshot, SnapshotReason};
 use crate::monitor::progress::StallDetector;
 use crate::supervise::{Handle, Notice};
 
-/// Each request goes straight back to this launcher. It is the whole job, or all that it can reach.
+/// This launcher handles each request itself, because the job has no other launcher or none is reachable.
 pub struct ThisLauncher {
     handle: Handle,
     watch: Watch,

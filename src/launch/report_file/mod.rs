@@ -14,7 +14,7 @@ use crate::model::source::Sourced;
 use crate::report::json::{self, Draft, Run};
 use crate::report::{self, Record, Reporter};
 use crate::request::Request;
-use crate::supervise::signals;
+use crate::sys::signals;
 
 type PendingReport = Option<(Sourced<PathBuf>, Draft)>;
 

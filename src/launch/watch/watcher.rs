@@ -49,7 +49,7 @@ impl Watcher {
     /// A job also runs without this thread, so it is not an error if the thread cannot start.
     pub fn spawn(self, commands: Receiver<(u32, WatchCommand)>) {
         if let Err(error) = thread::Builder::new().name("watch".into()).spawn(move || self.run(&commands)) {
-            tracing::warn!(%error, "no watch for hangs");
+            tracing::warn!(%error, "cannot start the thread that reports hangs");
         }
     }
 

@@ -1,4 +1,4 @@
-//! Every decision of one attempt, as `step(event, now) -> actions`. Nothing here has an effect.
+//! Every decision of one attempt, as `step(event, now) -> actions`. This module has no side effects.
 
 #[cfg(test)]
 mod tests;
@@ -7,10 +7,11 @@ use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal::{self, *};
 
-use super::signals::{ENDING, FORWARDED, ReceivedSignal, SignalSource};
-use super::{Notice, SupervisorSettings, findings};
+use super::findings;
+use super::interface::{Notice, SupervisorSettings};
 use crate::model::outcome::{Ending, Status};
 use crate::monitor::errors::CommunicationErrorKind;
+use crate::sys::signals::{ENDING, FORWARDED, ReceivedSignal, SignalSource};
 
 /// torchrun's default for `--shutdown-timeout`.
 const GRACE: Duration = Duration::from_secs(30);

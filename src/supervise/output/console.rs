@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::lines::{ConsoleState, Cursor, StreamId};
 use super::writer::{Destination, WriterThread};
-use crate::supervise::handle::Mailbox;
+use crate::supervise::mailbox::Mailbox;
 
 pub struct Console {
     destination: Arc<Destination>,

@@ -8,14 +8,13 @@ use std::os::unix::fs::FileTypeExt;
 use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
-use serde::{Deserialize, Serialize};
 
-use super::Outputs;
 use super::console::Console;
 use super::lines::StreamId;
 use super::logs::Duplicate;
-use super::stream::{ConsoleOutput, WorkerStream};
-use crate::supervise::handle::Mailbox;
+use super::outputs::Outputs;
+use super::stream::{ConsoleOutput, ConsoleSpec, StreamSpec, WorkerStream};
+use crate::supervise::mailbox::Mailbox;
 
 /// A caller that reads our output through a pipe waits until the pipe is closed. An idle daemon must not
 /// make it wait for ever, so the pipe is closed after this long without output.
@@ -23,21 +22,6 @@ const IDLE_PIPE_TIMEOUT: Duration = Duration::from_secs(5);
 const PIPE_CLOSED: &str = "gpulaunch: closing this pipe, because the processes that the job left running are \
     silent. Their later output goes only to the log files, or is dropped if there are none. To keep it, \
     redirect gpulaunch to a file, or use --log-dir with --tee 3.";
-
-/// Where one stream goes. Its descriptors are its source, its log file if it has one, and the file of its
-/// duplicate filters if it has any.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct StreamSpec {
-    pub(super) console: Option<ConsoleSpec>,
-    pub(super) has_log: bool,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub(super) struct ConsoleSpec {
-    pub is_stdout: bool,
-    pub prefix: Vec<u8>,
-    pub duplicate_filters: Vec<Vec<u8>>,
-}
 
 /// The keeper's side.
 pub struct LeftoverRelay {

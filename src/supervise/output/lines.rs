@@ -1,4 +1,4 @@
-//! Keeps the lines of different ranks apart. Nothing here has an effect.
+//! Prevents the lines of different ranks from being mixed. This module has no side effects.
 
 use std::time::{Duration, Instant};
 

@@ -6,9 +6,9 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-use super::Outputs;
 use super::lines::StreamId;
 use super::logs::{Duplicate, ErrorFile, Logs};
+use super::outputs::Outputs;
 use super::route::{self, OutputRoute, StdStream};
 use super::stream::{ConsoleOutput, WorkerStream};
 use super::stream_set::StreamSet;
@@ -18,7 +18,8 @@ use crate::model::finding::Finding;
 use crate::model::outcome::TailLine;
 use crate::monitor::errors::{CommunicationErrorLine, CommunicationErrorScanner};
 use crate::plan::Worker;
-use crate::supervise::{SupervisorSettings, findings};
+use crate::supervise::findings;
+use crate::supervise::interface::{Notice, SupervisorSettings};
 
 /// Time for a helper such as `tee` to pass on a rank's final output. A daemon may never close the pipe.
 const FINAL_OUTPUT_TIMEOUT: Duration = Duration::from_millis(100);
@@ -53,6 +54,37 @@ pub struct Relay<'a> {
     ranks: Vec<u32>,
     error_files: Vec<ErrorFile>,
     modes: Option<Modes>,
+}
+
+impl Outputs {
+    /// Prepares the streams and log files of one attempt.
+    pub fn relay<'a>(
+        &'a mut self,
+        settings: &'a SupervisorSettings,
+        attempt: u32,
+        run_id: &str,
+        workers: &[Worker],
+        notify: &mut dyn FnMut(Notice),
+    ) -> Result<Relay<'a>, Finding> {
+        self.close_leftovers();
+        let mut logs = Logs::none(&self.files, attempt > 0);
+        let root = settings.logging.directory.as_deref().filter(|root| !root.as_os_str().is_empty());
+        let keeps_files = match root {
+            Some(root) => root != Path::new("/dev/null"),
+            None => route::needs_files(&settings.logging, workers),
+        };
+        if keeps_files && self.run_directory.is_none() {
+            self.run_directory = logs.create_run(root, run_id)?;
+            if let Some(directory) = self.run_directory.clone() {
+                let has_output = route::logs_any_stream(&settings.logging, workers);
+                notify(if has_output { Notice::LogsAt(directory) } else { Notice::NoOutputLogged });
+            }
+        }
+        if let Some(run) = &self.run_directory {
+            logs.enter(run, attempt)?;
+        }
+        Relay::new(self, settings, attempt, logs)
+    }
 }
 
 impl<'a> Relay<'a> {

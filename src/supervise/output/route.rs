@@ -1,4 +1,4 @@
-//! Where each stream of each rank goes, by torchrun's rules. Nothing here has an effect.
+//! Where each stream of each rank goes, by torchrun's rules. This module has no side effects.
 
 use crate::plan::Worker;
 use crate::request::{Logging, Streams};

@@ -7,9 +7,9 @@ use std::sync::Arc;
 use std::time::{Instant, SystemTime};
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use serde::{Deserialize, Serialize};
 
 use super::console::Console;
-use super::handover::{ConsoleSpec, StreamSpec};
 use super::lines::{ConsoleState, LineBuffer, StreamId};
 use super::logs::Duplicate;
 use super::route::StdStream;
@@ -41,7 +41,8 @@ pub struct ConsoleOutput {
     stream_id: StreamId,
     prefix: Vec<u8>,
     held: LineBuffer,
-    /// The filter has its own buffer, because it needs whole lines even if a line pauses.
+    /// The filter has its own buffer, because it needs whole lines even if a worker pauses in the middle
+    /// of one.
     duplicate: Option<(Duplicate, LineBuffer)>,
 }
 
@@ -86,6 +87,21 @@ impl ConsoleOutput {
             self.console.show(self.stream_id, &self.prefix, piece);
         }
     }
+}
+
+/// Where a stream goes that is handed over to the keeper. Its descriptors are its source, its log file
+/// if it has one, and the file of its duplicate filters if it has any.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct StreamSpec {
+    pub(super) console: Option<ConsoleSpec>,
+    pub(super) has_log: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct ConsoleSpec {
+    pub is_stdout: bool,
+    pub prefix: Vec<u8>,
+    pub duplicate_filters: Vec<Vec<u8>>,
 }
 
 impl WorkerStream {

@@ -115,7 +115,7 @@ mod tests {
 
     use super::*;
     use crate::monitor::errors::CommunicationErrorScanner;
-    use crate::supervise::handle::Mailbox;
+    use crate::supervise::mailbox::Mailbox;
     use crate::supervise::output::writer::WriterThread;
 
     #[test]

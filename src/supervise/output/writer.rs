@@ -14,7 +14,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::SigSet;
 
 use crate::supervise::findings;
-use crate::supervise::handle::{LoopMessage, Mailbox};
+use crate::supervise::mailbox::{LoopMessage, Mailbox};
 
 /// With this much unwritten, the workers have to wait until half of it is written.
 const BACKLOG: usize = 256 * 1024;

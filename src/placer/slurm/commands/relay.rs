@@ -17,7 +17,7 @@ use crate::placer::assignment::Dispatch;
 use crate::placer::interface::StepEvent;
 use crate::placer::slurm::job::{DISPATCH_VARIABLE, SlurmJob, same_host};
 use crate::request::Request;
-use crate::supervise::signals::{self, FORWARDED};
+use crate::sys::signals::{self, FORWARDED};
 use crate::text::shell_line;
 
 codes! {

@@ -35,7 +35,7 @@ const DUPLICATE_WINDOW_MILLISECONDS: i64 = 1000;
 /// A file system that hangs must not prevent the exit.
 const EXIT_HOOK_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// From the handler to the listener: the reading and the writing end.
+/// The read end and the write end of the channel from the signal handler to the listener.
 static PIPE: OnceLock<(OwnedFd, OwnedFd)> = OnceLock::new();
 static LISTENING: AtomicBool = AtomicBool::new(false);
 /// One bit for each signal that ends the process while there is no listener.
@@ -60,7 +60,7 @@ pub enum SignalSource {
     OtherLauncher,
 }
 
-pub(super) fn prepare() {
+pub fn prepare() {
     // With SIGCHLD ignored, as a parent may leave it, the kernel discards our children's statuses.
     set(SIGCHLD, SigHandler::SigDfl);
     // SIGXFSZ comes with a log that outgrows `ulimit -f`, which we treat like a full disk.
@@ -71,7 +71,7 @@ pub(super) fn prepare() {
     let _ = SigSet::empty().thread_set_mask();
 }
 
-pub(super) fn end_on(signals: impl IntoIterator<Item = Signal>) {
+pub fn end_on(signals: impl IntoIterator<Item = Signal>) {
     for signal in signals {
         let under_nohup = signal == SIGHUP && is_ignored(signal);
         if !under_nohup && !FAULTS.contains(&signal) {
