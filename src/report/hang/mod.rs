@@ -4,6 +4,7 @@ mod summary;
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use anstyle::Style;
@@ -57,7 +58,8 @@ pub fn text(
             section("calls", YELLOW, limited(sides, "other call", |side| side_line(side, source)));
         }
         WaitReason::Cycle(steps) => {
-            section("waiting", BOLD, vec![format!("{}, for {}", rank_list(suspects), duration(call.age))]);
+            let ranks = Vec::from_iter(BTreeSet::from_iter(analysis.waiting.iter().chain(suspects).copied()));
+            section("waiting", BOLD, vec![format!("{}, for {}", rank_list(&ranks), duration(call.age))]);
             section("cycle", YELLOW, limited(steps, "more step", |step| dependency_line(step, source)));
         }
         _ => {

@@ -44,7 +44,7 @@ fn a_cycle_in_a_job_that_is_left_running() {
         job(&["recv; recv#1 with=1", "barrier; all_reduce_barrier#1", "barrier; all_reduce_barrier#1"]);
     insta::assert_snapshot!(plain(&ranks, Continues), @r"
     gpulaunch: the job hangs: ranks 0-1 wait for each other
-      waiting: ranks 1-2, for 5m
+      waiting: ranks 0-2, for 5m
         cycle: rank 1 waits for rank 0 in barrier #1, at train.py:2: dist.barrier()
                rank 0 waits in recv from rank 1, at train.py:5: dist.recv(x, other)
          note: This cannot resolve. The job is left running; `--on-hang kill` would end such a job.
