@@ -9,6 +9,7 @@ use crate::model::collective::{Collective, CollectiveProblem};
 use crate::model::evidence::{CollectiveEvidence, HangEvidence};
 use crate::model::failure::{Cause, Failure, Others};
 use crate::model::outcome::{Ending, Outcome, RankEnd};
+use crate::monitor::errors;
 
 impl Failure {
     pub(super) fn add_hang_evidence(&mut self, evidence: &HangEvidence, outcome: &Outcome) {
@@ -32,7 +33,9 @@ impl Failure {
         let has_waited = self.is(&HANG) || self.is(&COLLECTIVE_TIMEOUT);
         let is_communication_error =
             [&COLLECTIVE_MISMATCH, &NCCL_ERROR, &LEFT_EARLY, &STORE_GONE].iter().any(|known| self.is(known))
-                || self.signature().is_some_and(|signature| signature.role == ErrorRole::ConnectionLost);
+                || self.signature().is_some_and(|signature| signature.role == ErrorRole::ConnectionLost)
+                || (self.cause.is_none()
+                    && self.error.iter().any(|error| errors::classify(error.as_bytes()).is_some()));
         // Such an error can come at any moment, at which some healthy rank has not made its call yet.
         let is_never_healthy = matches!(problem, CollectiveProblem::Mismatch | CollectiveProblem::Exited);
         has_waited || (is_communication_error && (is_never_healthy || outcome.ending == Ending::Hung))
@@ -49,10 +52,13 @@ impl Failure {
             }
         }
         let own_end = outcome.ranks.iter().find(|end| Some(end.rank) == found.rank && end.stopped.is_none());
-        let code = match &self.cause {
-            Some(cause) if outcome.ending != Ending::Hung => cause.code.clone(),
-            _ => HANG.code.to_owned(),
-        };
+        let code = match (&self.cause, found.collective.problem) {
+            _ if outcome.ending == Ending::Hung => HANG.code,
+            (Some(cause), _) => &cause.code,
+            (None, CollectiveProblem::Exited) => LEFT_EARLY.code,
+            (None, _) => COLLECTIVE_MISMATCH.code,
+        }
+        .to_owned();
         *self = Self {
             rank: found.rank,
             host: found.host.clone(),

@@ -177,12 +177,12 @@ impl GuardConnection {
         RankState::Stacks(stacks)
     }
 
-    fn state_without_reply(&self) -> RankState {
+    pub fn state_without_reply(&self) -> RankState {
         match self.process_state() {
             None | Some('Z' | 'X') => RankState::Exited,
             Some('T' | 't') => RankState::Stopped,
-            Some('D') => RankState::InKernel,
             _ if self.state().is_closed => RankState::Disconnected,
+            Some('D') => RankState::InKernel,
             _ => RankState::NoAnswer,
         }
     }

@@ -66,6 +66,14 @@ impl ReplyBody for CountersReply {
     const REQUEST: &str = "counters";
 }
 
+/// The exception that the main thread is handling.
+#[derive(Deserialize)]
+pub struct ExceptionReply(pub String);
+
+impl ReplyBody for ExceptionReply {
+    const REQUEST: &str = "exception";
+}
+
 /// The script's variables for NCCL and the flight recorder.
 #[derive(Deserialize)]
 pub struct VariablesReply(pub BTreeMap<String, String>);

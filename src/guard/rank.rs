@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use super::SnapshotDepth;
 use super::connection::GuardConnection;
-use super::protocol::{FinalEntries, FinalFrames, ReplyBody, StacksReply};
+use super::protocol::{ExceptionReply, FinalEntries, FinalFrames, ReplyBody, StacksReply};
 use super::recorder::{EntryFrames, RecorderDump, group_records};
 use crate::model::snapshot::{CpuUse, GroupRecord, RankCounters, RankSnapshot};
 use crate::model::stacks::RankState;
@@ -18,6 +18,7 @@ const FRAMES_TIMEOUT: Duration = Duration::from_secs(8);
 const FORCED_STACK_TIMEOUT: Duration = Duration::from_millis(500);
 /// Time to receive what a process sent just before it exited.
 const FINAL_MESSAGE_TIMEOUT: Duration = Duration::from_millis(300);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(2);
 const CPU_SAMPLES: usize = 5;
 const CPU_SAMPLE_INTERVAL: Duration = Duration::from_millis(20);
 
@@ -31,6 +32,7 @@ pub struct RankProcesses {
 struct SnapshotRequest<'a> {
     python: &'a GuardConnection,
     stacks: u64,
+    exception: Option<u64>,
     entries: Option<u64>,
     frames: Option<u64>,
 }
@@ -73,6 +75,7 @@ impl RankProcesses {
         let requests = self.pythons.iter().map(|python| SnapshotRequest {
             python,
             stacks: python.request::<StacksReply>(),
+            exception: depth.frames.then(|| python.request::<ExceptionReply>()),
             entries: depth.entries.then(|| python.request::<RecorderDump>()),
             frames: (depth.entries && depth.frames).then(|| python.request::<EntryFrames>()),
         });
@@ -128,6 +131,13 @@ pub fn snapshots(ranks: &[RankProcesses], depth: SnapshotDepth) -> Vec<RankSnaps
     let start = Instant::now();
     let mut trainers: Vec<_> =
         requests.iter().map(|requests| training_process(requests, start + REPLY_TIMEOUT)).collect();
+    for (request, state) in trainers.iter_mut().flatten() {
+        // A process closes its connections before it frees its GPU memory, which can take a moment.
+        while *state == RankState::Disconnected && start.elapsed() < EXIT_TIMEOUT {
+            thread::sleep(CPU_SAMPLE_INTERVAL);
+            *state = request.python.state_without_reply();
+        }
+    }
     if depth.before_kill {
         force_stacks(
             trainers.iter_mut().flatten().filter(|(_, state)| *state == RankState::NoAnswer).collect(),
@@ -136,10 +146,14 @@ pub fn snapshots(ranks: &[RankProcesses], depth: SnapshotDepth) -> Vec<RankSnaps
     let groups: Vec<_> = trainers.iter().map(|trainer| live_groups(trainer.as_ref()?.0, start)).collect();
     let final_deadline = Instant::now() + FINAL_MESSAGE_TIMEOUT;
     let snapshot = |((rank, trainer), groups): ((&RankProcesses, _), Option<_>)| {
-        let Some((&SnapshotRequest { python, .. }, state)) = trainer else {
+        let Some((&SnapshotRequest { python, exception, .. }, state)) = trainer else {
             return RankSnapshot::new(rank.rank, String::new(), RankState::Unguarded);
         };
+        let exception = exception.filter(|_| matches!(state, RankState::Stacks(_)));
         RankSnapshot {
+            exception: exception
+                .and_then(|serial| python.reply(serial, final_deadline))
+                .map(|ExceptionReply(text)| text),
             cpu: cpu_use.get(&python.pid).copied().filter(|_| state != RankState::Exited),
             groups: groups.or_else(|| depth.entries.then(|| rank.final_groups(final_deadline))?),
             ..RankSnapshot::new(rank.rank, String::new(), state)

@@ -30,6 +30,10 @@ pub enum SnapshotReason {
 }
 
 impl SnapshotReason {
+    pub fn is_timeout(self) -> bool {
+        matches!(self, Self::CollectiveTimeout | Self::Silence)
+    }
+
     /// The launcher that the user signalled prints the result. For other reasons the coordinator's does.
     pub fn is_from_user(self) -> bool {
         matches!(self, Self::Requested | Self::Quit)
@@ -50,6 +54,8 @@ pub struct RankSnapshot {
     pub groups: Option<Vec<GroupRecord>>,
     /// The first NCCL or gloo error that it printed in this attempt.
     pub error: Option<String>,
+    /// The exception that its main thread is handling. A collective in a `finally` block can hide one.
+    pub exception: Option<String>,
     /// Present if its GPU was examined.
     pub gpu_health: Option<GpuCondition>,
     /// The text of the lines of the user's code that `state` and `groups` point at.
@@ -67,6 +73,7 @@ impl RankSnapshot {
             cpu: None,
             groups: None,
             error: None,
+            exception: None,
             gpu_health: None,
             source_lines: Vec::new(),
         }

@@ -117,6 +117,11 @@ impl StallDetector {
         });
         (std::mem::replace(&mut self.examined, state) != state).then_some(state?.0)
     }
+
+    /// Whether snapshots for this reason have lost their meaning, because progress resumed while they were taken.
+    pub fn is_outdated(&self, reason: SnapshotReason) -> bool {
+        reason.is_timeout() && !self.examined.is_some_and(|(current, ..)| current.is_timeout())
+    }
 }
 
 fn reason(mut nodes: impl Iterator<Item = NodeProgress> + Clone) -> Option<SnapshotReason> {

@@ -92,7 +92,7 @@ def test_a_rank_that_waits_for_its_gpu_shows_its_stack(box):
     )
     result = box.run(*ONE, "--hang-timeout", 15, "--on-hang", "kill", "job.py")
     assert result.returncode == 124
-    assert f"rank 0 is in synchronize at {box.path}/job.py:4" in result.stderr
+    assert "rank 0 is in synchronize at job.py:4" in result.stderr
 
 
 def notebook(box, *args):

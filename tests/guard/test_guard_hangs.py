@@ -22,7 +22,7 @@ def stuck(): ready(); time.sleep(600)
 def until(name):
     while not os.access(name, os.F_OK): time.sleep(0.01)
 """
-HEALTHY, STUCK = "in healthy at {}/job.py:4", "in stuck at {}/job.py:5"
+HEALTHY, STUCK = "in healthy at job.py:4", "in stuck at job.py:5"
 SILENCE = "no rank has written"
 
 
@@ -83,8 +83,8 @@ def wait_until_ready(box, ranks):
 
 def test_the_rank_that_differs_is_named(box):
     stderr = killed(box, "stuck() if RANK == 1 else healthy()", 3)
-    assert f"ranks 0, 2 are {HEALTHY.format(box.path)}\n" in stderr
-    assert f"rank 1 is {STUCK.format(box.path)}  <- differs from the others\n" in stderr
+    assert f"ranks 0, 2 are {HEALTHY}\n" in stderr
+    assert f"rank 1 is {STUCK}  <- differs from the others\n" in stderr
 
 
 def test_a_live_rank_is_shown_if_proc_belongs_to_another_pid_namespace(box):
@@ -94,7 +94,7 @@ def test_a_live_rank_is_shown_if_proc_belongs_to_another_pid_namespace(box):
     result = box.run(
         *inside, *job(box, "stuck()", 1, "--hang-timeout", 1, "--on-hang", "kill"), program="unshare"
     )
-    assert f"rank 0 is {STUCK.format(box.path)}" in result.stderr
+    assert f"rank 0 is {STUCK}" in result.stderr
 
 
 def test_ranks_inside_a_real_collective_and_a_real_dataloader(box):
@@ -137,13 +137,13 @@ healthy()
     assert "rank 0 does not answer: native code holds" in launcher.stderr
     assert "rank 1 does not answer: stopped by a signal" in launcher.stderr
     assert "rank 2 has exited" in launcher.stderr
-    assert f"rank 3 is {HEALTHY.format(box.path)}" in launcher.stderr
+    assert f"rank 3 is {HEALTHY}" in launcher.stderr
 
 
 def test_before_a_kill_even_a_rank_that_holds_the_gil_gives_its_stack(box):
     # The signal ends the first sleep. Without a second, the script could finish before it is killed.
     stderr = killed(box, "def native(): ready(); ctypes.PyDLL(None).sleep(600)\nnative(); time.sleep(600)")
-    assert f"rank 0 is in native at {box.path}/job.py:8" in stderr
+    assert "rank 0 is in native at job.py:8" in stderr
 
 
 def test_without_the_guard_a_silent_job_is_still_ended(box):
@@ -154,7 +154,7 @@ def test_a_hang_counts_for_restarts(box):
     text = "stuck() if os.environ['TORCHELASTIC_RESTART_COUNT'] == '0' else None"
     result = box.run(*job(box, text, 1, "--hang-timeout", 3, "--on-hang", "kill", "--max-restarts", 1))
     assert result.returncode == 0
-    assert result.stderr.count(STUCK.format(box.path)) == 1
+    assert result.stderr.count(STUCK) == 1
 
 
 def test_other_threads_and_strange_names_are_shown_as_text(box):
@@ -166,7 +166,7 @@ exec(code)
 """
     stderr = killed(box, text)
     assert 'a"\\\\u{1b}?.py:1 in <module>' in stderr
-    assert f'thread "feed\\ner" of rank 0: {box.path}/job.py:5 in stuck' in stderr
+    assert 'thread "feed\\ner" of rank 0: job.py:5 in stuck' in stderr
     assert "library" not in stderr
 
 
@@ -176,7 +176,7 @@ def test_a_worker_that_patches_threads_as_gevent_does_still_answers(box):
     launcher.wait_for("hint:")
     launcher.process.terminate()
     launcher.finish()
-    assert STUCK.format(box.path) in launcher.stderr
+    assert STUCK in launcher.stderr
 
 
 def test_a_collection_keeps_none_of_the_scripts_objects_alive(box):
@@ -202,7 +202,7 @@ def test_if_a_wrapper_starts_several_pythons_the_one_with_torch_is_shown(box):
     result = box.run(
         "--cpu", "--nproc-per-node", 1, "--hang-timeout", 3, "--on-hang", "kill", "--", "sh", "-c", script
     )
-    assert STUCK.format(box.path) in result.stderr
+    assert STUCK in result.stderr
 
 
 def test_the_guard_writes_to_no_file_of_a_script_that_closes_every_descriptor(box):
@@ -276,8 +276,8 @@ healthy()
     assert [node.finish() for node in nodes] == [124, 124]
     stderr = "".join(node.stderr for node in nodes)
     assert stderr.count(SILENCE) == 1
-    assert f"ranks 0-2 are {HEALTHY.format(box.path)}" in stderr
-    assert f"rank 3 is {STUCK.format(box.path)}  <- differs from the others" in stderr
+    assert f"ranks 0-2 are {HEALTHY}" in stderr
+    assert f"rank 3 is {STUCK}  <- differs from the others" in stderr
 
 
 def test_ctrl_backslash_on_any_node_shows_all_ranks_even_those_of_a_node_that_has_finished(box, terminal):

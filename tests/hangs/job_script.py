@@ -1,5 +1,6 @@
 """Four ranks train with DDP. `job_script.py BACKEND SCENARIO` plants a fault, or pauses a healthy job."""
 
+import contextlib
 import datetime
 import os
 import signal
@@ -135,6 +136,26 @@ def cycle_of_receives():
         dist.recv(data, RANK ^ 1)
         data.item()
     reduce()
+
+
+def raises_before_a_barrier():
+    try:
+        if RANK == 2:
+            raise ValueError("a bad batch")
+        step()
+    finally:
+        dist.barrier()
+
+
+def catches_a_timeout():
+    group = dist.new_group(timeout=datetime.timedelta(seconds=5))
+    with contextlib.suppress(RuntimeError):
+        if RANK == 0:
+            reduce(group=group)
+    dist.barrier()
+    for _ in range(80):
+        print("evaluating", flush=True)
+        time.sleep(0.25)
 
 
 def quiet():

@@ -60,6 +60,15 @@ def test_the_minority_of_a_mismatch_is_named(job, launchers, fault):
         assert blamed(report) == ("mismatch", 2)
 
 
+def test_an_exception_that_a_collective_in_the_clean_up_hides_is_shown(job, launchers):
+    job.launch("raises_before_a_barrier", *KILL_IF_PERMANENT, launchers=launchers)
+    report = job.result()
+    assert blamed(report) == ("mismatch", 2)
+    assert (
+        "rank 2 is in an `except` or `finally` block after ValueError: a bad batch" in report["failure_text"]
+    )
+
+
 def test_waits_are_followed_through_subgroups(job, launchers):
     job.launch("chain_of_subgroups", *KILL_AFTER_TIMEOUT, launchers=launchers)
     assert blamed(job.result()) == ("missing", 3)

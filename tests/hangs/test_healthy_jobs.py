@@ -36,6 +36,13 @@ def test_a_long_checkpoint_gets_a_notice_of_who_is_waited_for(job, launchers):
     resume_and_finish(job)
 
 
+def test_a_timeout_that_the_script_caught_is_not_a_wait(job):
+    if job.backend == "nccl":
+        pytest.skip("NCCL's watchdog aborts the rank")
+    job.launch("catches_a_timeout", "--on-hang", "kill", "--hang-timeout", 15)
+    resume_and_finish(job)
+
+
 @pytest.mark.parametrize("scenario", SCENARIOS)
 def test_a_job_that_waits_for_a_slow_rank_is_examined_and_goes_on(job, scenario):
     size = {"TORCH_FR_BUFFER_SIZE": 16} if scenario == "recorder_wrapped_round" else {}

@@ -10,7 +10,7 @@ import pytest
 def test_a_rank_in_a_debugger_is_not_a_hang(job):
     os.mkfifo(job.box.path / "commands")
     job.box.write("debugged.py", """
-        import os, pdb, threading, time
+        import os, pdb, sys, threading, time
 
         def log_until_paused():
             while not os.path.exists("paused"):
@@ -19,7 +19,7 @@ def test_a_rank_in_a_debugger_is_not_a_hang(job):
 
         threading.Thread(target=log_until_paused, daemon=True).start()
         if os.environ["RANK"] == "1":
-            pdb.Pdb(stdin=open("commands"), nosigint=True).set_trace()
+            pdb.Pdb(stdin=open("commands"), stdout=sys.stdout, nosigint=True).set_trace()
         time.sleep(600)
     """)  # fmt: skip
     job.launch("--hang-timeout", 3, "--on-hang", "kill", command=["debugged.py"])

@@ -89,3 +89,19 @@ def test_a_suspended_coordinator_is_reported_as_silent_and_reports_nothing_itsel
     job.finish()
     assert job.exits() == [0, 0]
     assert "warning" not in coordinator.output
+
+
+def test_a_hang_is_found_on_both_sides_of_a_network_failure(job, proxy, clock, env):
+    writes_until_told = "while [ ! -e silent ]; do echo; sleep 0.1; done & exec python worker.py"
+    watch = ["--hang-timeout", 3, "--on-hang", "kill", "--", "sh", "-c"]
+    job.start(*job.c10d(), "--rdzv-conf=is_host=1", *watch, script=writes_until_told, env=env)
+    job.start(*job.c10d(port=proxy.port), "--rdzv-conf=is_host=0", *watch, script=writes_until_told, env=env)
+    job.workers(2)
+    proxy.flowing.clear()
+    clock.advance(SILENCE_SECONDS, job.nodes)
+    for node in job.nodes:
+        node.wait_for_output("no message from")
+    job.box.write("silent", "")
+    assert job.exits() == [124, 124]
+    for node, other_rank in zip(job.nodes, (1, 0)):
+        assert f"rank {other_rank} is on a node that does not answer" in node.output

@@ -239,12 +239,14 @@ impl CoordinatedAttempt {
     fn watch(&mut self, now: Duration, config: &CoordinatorConfig, outbox: &mut Outbox) {
         let running = self.participants.iter().filter(|participant| participant.is_awaited());
         if self.cause.is_some() {
-            self.snapshots.cancel_watch();
+            // Once the attempt is ending, only what the user asked for is still of use.
+            self.snapshots.cancel(|reason| !reason.is_from_user());
         } else if std::mem::take(&mut self.is_progress_changed)
             && let Some(reason) = self.detector.update(running.map(|participant| participant.progress))
         {
             self.snapshots.request(config.own_id, reason);
         }
+        self.snapshots.cancel(|reason| self.detector.is_outdated(reason));
         let sources =
             self.participants.iter().map(|Participant { assignment, is_reachable, has_ended, .. }| {
                 SnapshotSource { assignment, is_reachable: *is_reachable, has_ended: *has_ended }

@@ -61,10 +61,9 @@ impl SnapshotCollector {
         }
     }
 
-    /// Once the attempt is ending, only what the user asked for is still of use.
-    pub fn cancel_watch(&mut self) {
-        self.queue.retain(|(_, reason)| reason.is_from_user());
-        self.current.take_if(|collection| !collection.reason.is_from_user());
+    pub fn cancel(&mut self, is_unwanted: impl Fn(SnapshotReason) -> bool) {
+        self.queue.retain(|(_, reason)| !is_unwanted(*reason));
+        self.current.take_if(|collection| is_unwanted(collection.reason));
     }
 
     /// Sends a collection that is complete or late to its recipient, and starts the next one.

@@ -260,6 +260,16 @@ fn snapshots_are_collected_once_when_all_nodes_are_silent() {
 }
 
 #[test]
+fn a_timeout_is_dropped_if_progress_resumes_during_the_collection() {
+    let mut job = SimulatedJob::running(plan(2, 2));
+    (0..2).for_each(|who| job.send(who, SILENT));
+    job.send(0, stopped(0..4));
+    job.send(1, ToCoordinator::Progress(NodeProgress::default()));
+    job.send(1, stopped(0..4));
+    assert_eq!((asked(&job), collections(&job, 0)), (vec![1, 1], vec![]));
+}
+
+#[test]
 fn an_unreachable_node_counts_as_making_no_progress() {
     let mut job = SimulatedJob::running(plan(2, 2));
     job.send(0, SILENT);

@@ -1,3 +1,4 @@
+mod collective;
 mod jobs;
 mod logs;
 mod manual;

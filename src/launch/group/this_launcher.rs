@@ -1,7 +1,7 @@
 //! A launcher that watches its workers without the help of a coordinator.
 
 use std::iter;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use crate::launch::watch::{Watch, WholeJob};
 use crate::model::progress::NodeProgress;
@@ -20,14 +20,17 @@ impl ThisLauncher {
     pub fn new(handle: Handle, watch: Watch) -> Self {
         Self { handle, watch, detector: Mutex::default() }
     }
+
+    fn detector(&self) -> MutexGuard<'_, StallDetector> {
+        self.detector.lock().unwrap_or_else(PoisonError::into_inner)
+    }
 }
 
 impl WholeJob for ThisLauncher {
     fn notice(&self, _: &Notice) {}
 
     fn set_progress(&self, progress: NodeProgress) {
-        let mut detector = self.detector.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(reason) = detector.update(iter::once(progress)) {
+        if let Some(reason) = self.detector().update(iter::once(progress)) {
             self.watch.collect(reason);
         }
     }
@@ -37,7 +40,9 @@ impl WholeJob for ThisLauncher {
     }
 
     fn send_snapshots(&self, reason: SnapshotReason, snapshots: Vec<RankSnapshot>) {
-        self.watch.analyse(reason, snapshots);
+        if !self.detector().is_outdated(reason) {
+            self.watch.analyse(reason, snapshots);
+        }
     }
 
     fn evidence_taken(&self) {

@@ -28,12 +28,11 @@ pub fn take(
     kills: bool,
 ) -> Vec<RankSnapshot> {
     use SnapshotReason::*;
-    let is_timeout = matches!(reason, Silence | CollectiveTimeout);
     let depth = SnapshotDepth {
         entries: true,
         // A stall is often healthy, so it gets the cheaper reading.
         frames: matches!(reason, Confirm | CollectiveTimeout | Watchdog | Failure),
-        before_kill: reason == Quit || (is_timeout && kills),
+        before_kill: reason == Quit || (reason.is_timeout() && kills),
     };
     let ranks: Vec<_> = attempt.ranks.iter().map(|(rank, _)| *rank).collect();
     let unguarded = |&rank| RankSnapshot::new(rank, String::new(), RankState::Unguarded);

@@ -117,6 +117,8 @@ impl Watcher {
                 for snapshot in &mut snapshots {
                     snapshot.error = state.printed_errors.get(&snapshot.rank).cloned();
                 }
+                // That took seconds, in which progress may have resumed.
+                self.sample(state);
                 if !self.watch.is_cancelled(epoch) {
                     self.job.send_snapshots(reason, snapshots);
                 }

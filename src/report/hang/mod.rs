@@ -78,6 +78,7 @@ pub fn text(
     section("chain", BOLD, limited(&analysis.chain, "more step", |step| dependency_line(step, source)));
     section("GPUs", BOLD, gpu_lines(analysis, ranks));
     section("error", RED, error_line(analysis, ranks).into_iter().collect());
+    section("raised", RED, raised_line(analysis, ranks).into_iter().collect());
     section("note", BOLD, notes(analysis, ranks, occasion));
     section(
         "hint",
@@ -189,6 +190,14 @@ fn error_line(analysis: &Analysis, ranks: &[RankSnapshot]) -> Option<String> {
         )
     })?;
     Some(format!("rank {rank} printed: {}", error.trim()))
+}
+
+/// The exception of a rank that hangs in its clean-up, and so never prints the traceback.
+fn raised_line(analysis: &Analysis, ranks: &[RankSnapshot]) -> Option<String> {
+    let raised = ranks.iter().filter_map(|snapshot| Some((snapshot.rank, snapshot.exception.as_deref()?)));
+    let (rank, exception) =
+        raised.min_by_key(|(rank, _)| (analysis.suspects.binary_search(rank).is_err(), *rank))?;
+    Some(format!("rank {rank} is in an `except` or `finally` block after {exception}"))
 }
 
 fn is_truncation(error: &str) -> bool {

@@ -134,7 +134,7 @@ fn located(numbers: &[u32], ranks: &[RankSnapshot]) -> String {
     let list = rank_list(numbers);
     match found[..] {
         [RankSnapshot { host, gpu: Some(gpu), .. }] => format!("{list} on {host} (GPU {gpu})"),
-        [first, ..] if found.iter().all(|other| other.host == first.host) => {
+        [first, ..] if !first.host.is_empty() && found.iter().all(|other| other.host == first.host) => {
             format!("{list} on {}", first.host)
         }
         _ => list,

@@ -112,6 +112,7 @@ class Server:
         self.handlers = {
             "stacks": stacks.read_stacks,
             "counters": self.read_counters,
+            "exception": stacks.read_exception,
             "variables": read_variables,
         }
         # `reader` sets these when the first process group is created.

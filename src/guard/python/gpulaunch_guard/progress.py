@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import time
+
 from . import groups, recorder
 
 TYPE_CHECKING = False
@@ -60,8 +62,15 @@ class Progress:
             return True
         if buffer not in self.unfinished:
             self.unfinished[buffer] = unfinished_calls(buffer)
-        kinds = {call["is_p2p"] for call in self.unfinished[buffer] if call["pg_id"] == group}
+        calls = (call for call in self.unfinished[buffer] if call["pg_id"] == group)
+        kinds = {call["is_p2p"] for call in calls if not has_timed_out(call)}
         return False in kinds or (True in kinds and (buffer != "gloo" or recorder.is_in_wait()))
+
+
+def has_timed_out(call: dict[str, Any]) -> bool:
+    """A call that failed stays unfinished in the recorder, even if the script catches the error."""
+    timeout = int(call.get("timeout_ms") or 0) * 10**6
+    return 0 < timeout < time.time_ns() - int(call["time_created_ns"])
 
 
 def unfinished_calls(name: str) -> list[dict[str, Any]]:

@@ -15,13 +15,14 @@ from . import FILE_PREFIX
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import FrameType
-    from typing import Any
+    from typing import Any, Callable
 
 MAX_FRAMES = 200
 # Python's own files, and the scripts that packages install beside the interpreter.
 INSTALLED = ("<frozen ", os.path.dirname(os.__file__) + "/", os.path.dirname(sys.executable) + "/")
 # Read at the start, before a library such as gevent can replace `get_ident`.
 MAIN_THREAD = _thread.get_ident()
+LONGEST_EXCEPTION = 300
 # A debugger's module, and the function in which it keeps a thread paused. ipdb and others build on pdb.
 PAUSES = {"pdb": "interaction", "pudb.debugger": "interaction", "pydevd": "do_wait_suspend"}
 
@@ -34,6 +35,14 @@ def read_stacks() -> dict[str, Any]:
     main = stacks.pop(MAIN_THREAD, [])
     threads = [{"name": thread_name(ident), "frames": frames} for ident, frames in stacks.items() if frames]
     return {"has_torch": "torch" in sys.modules, "stacks": {"main": main, "threads": threads}}
+
+
+def read_exception() -> str | None:
+    """The reply to the request `exception`: what the main thread handles in `except` or `finally`."""
+    handled = read_threads(getattr(sys, "_current_exceptions", dict)).get(MAIN_THREAD)
+    # Before Python 3.12 this is the result of `sys.exc_info`, and before 3.10 there is no way to ask.
+    error = handled[1] if isinstance(handled, tuple) else handled
+    return None if error is None else f"{type(error).__name__}: {error}"[:LONGEST_EXCEPTION]
 
 
 def is_in_debugger() -> bool:
@@ -80,11 +89,15 @@ def thread_name(ident: int) -> str:
 
 
 def current_frames() -> dict[int, FrameType]:
+    return read_threads(sys._current_frames)
+
+
+def read_threads(read: Callable[[], dict[int, Any]]) -> dict[int, Any]:
     # In Python 3.11, a garbage collection that starts inside this call can deadlock the process.
     if sys.version_info[:2] != (3, 11) or not gc.isenabled():
-        return sys._current_frames()
+        return read()
     gc.disable()
     try:
-        return sys._current_frames()
+        return read()
     finally:
         gc.enable()
