@@ -3,7 +3,7 @@
 use crate::checks::{self, Case};
 use crate::facts::gpu::{self, Gpus, IdleProbe, ProbeSettings};
 use crate::facts::{self, Facts};
-use crate::model::finding::{Finding, Severity, Topic, codes};
+use crate::model::finding::{Fault, Finding, Severity, Topic, codes};
 use crate::model::node::{GpuInfo, NodeInfo};
 use crate::placer::{Assignment, MaskCorrection, Scheduler};
 use crate::plan::{Placement, Plan, Worker};
@@ -80,16 +80,19 @@ impl<'a> Preflight<'a> {
         }
     }
 
-    /// Checks the command and the GPUs again before a restart. The plan does not change: a job that silently
+    /// Checks the script and the GPUs again before a restart. The plan does not change: a job that silently
     /// became smaller would train with another batch size.
     pub fn recheck(&mut self) -> Vec<Finding> {
-        [self.recheck_command(), self.recheck_gpus()].concat()
+        [self.recheck_script(), self.recheck_gpus()].concat()
     }
 
-    /// A restart without its script would only hide the failure that led to it.
-    fn recheck_command(&self) -> Vec<Finding> {
+    /// Python would start and then fail without its script, which would hide the failure that led to the
+    /// restart. A missing command needs no check, because it cannot start.
+    fn recheck_script(&self) -> Vec<Finding> {
         let facts = Facts { program: facts::program::collect(self.request), ..self.facts.clone() };
-        checks::machine::can_start(Case { facts: &facts, ..self.case() })
+        let mut found = checks::machine::can_start(Case { facts: &facts, ..self.case() });
+        found.retain(|finding| finding.fault == Fault::Job);
+        found
     }
 
     fn recheck_gpus(&mut self) -> Vec<Finding> {
