@@ -38,14 +38,14 @@ print("result:", run(8))
 dist.destroy_process_group()
 """
 
-# Rank 2 leaves the loop for a barrier while the others call `all_reduce`. Prints when that happens.
+# Rank 2 calls one extra `broadcast` while the others call `all_reduce`. Prints when that happens.
 MISMATCH = """
 dist.init_process_group("nccl", timeout=datetime.timedelta(seconds=int(sys.argv[1])))
-data = torch.ones(4160, device="cuda")
-for step in range(5):
+data = torch.ones(1, device="cuda")
+for step in range(1000):
     if step == 3 and RANK == 2:
         print("result:", time.time(), flush=True)
-        dist.barrier()
+        dist.broadcast(data, src=2)
     dist.all_reduce(data)
     data.sum().item()
 """

@@ -115,6 +115,16 @@ def chain_of_subgroups():
     reduce()
 
 
+def barrier_in_a_new_group():
+    """NCCL connects an algorithm at its first use, and blocks in that call until all ranks do."""
+    group = dist.new_group([0, 1, 2])
+    for number in range(3 if RANK < 3 else 0):
+        if (RANK, number) == (2, 2):
+            dist.barrier(group)
+        reduce(size=4160, group=group)
+    load_batch()
+
+
 def cycle_of_groups():
     first, second = groups([1, 2], [1, 2])
     if RANK in (1, 2):

@@ -60,6 +60,12 @@ def test_the_minority_of_a_mismatch_is_named(job, launchers, fault):
         assert blamed(report) == ("mismatch", 2)
 
 
+def test_a_mismatch_is_found_if_the_call_blocks_before_its_launch(job, launchers):
+    needs_nccl(job, "gloo connects a group when it is created")
+    job.launch("barrier_in_a_new_group", *KILL_IF_PERMANENT, launchers=launchers)
+    assert blamed(job.result()) == ("mismatch", 2)
+
+
 def test_an_exception_that_a_collective_in_the_clean_up_hides_is_shown(job, launchers):
     job.launch("raises_before_a_barrier", *KILL_IF_PERMANENT, launchers=launchers)
     report = job.result()

@@ -144,6 +144,9 @@ impl GroupEntries<'_> {
 
     fn progress(&self, entry: &RecorderEntry) -> CallProgress {
         match (entry.state.as_str(), entry.retired) {
+            // A call that blocks before its launch, for example while NCCL connects a new algorithm, has not
+            // recorded its CUDA event yet, and such an event reads as completed.
+            ("completed", false) if self.buffer == OLD_NCCL => CallProgress::Enqueued,
             ("completed", _) => CallProgress::Completed,
             (_, true) if self.buffer == OLD_NCCL => CallProgress::Failed,
             // Older releases only retire gloo's entries, whether they succeeded or failed.

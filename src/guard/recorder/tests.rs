@@ -47,6 +47,15 @@ fn last_call(groups: &[GroupRecord]) -> &Call {
 }
 
 #[test]
+fn a_call_that_blocks_before_its_launch_is_not_completed() {
+    let groups = records(NCCL_LONG, |dump, _| {
+        let last = entries(dump).iter_mut().rfind(|entry| entry.collective_seq_id == 4).unwrap();
+        (last.state, last.retired) = ("completed".to_owned(), false);
+    });
+    assert_eq!(calls(&groups, "nccl:0.2").last().unwrap(), "all_reduce #4 Enqueued");
+}
+
+#[test]
 fn a_group_that_was_created_again_has_a_new_name_and_only_its_own_calls() {
     let groups = records(NCCL_LONG, |_, _| {});
     assert_eq!(groups.iter().map(|group| &group.name).collect::<Vec<_>>(), ["nccl:0.2", "nccl:1.2"]);
