@@ -26,15 +26,15 @@ codes! {
 
 /// Opens the destination as [`write`] does, and changes nothing.
 pub fn check_writable(file: &Sourced<PathBuf>) -> Option<Finding> {
-    Destination::open(&file.value).err().map(|error| unwritable(file, &error))
+    ReportTarget::open(&file.value).err().map(|error| unwritable(file, &error))
 }
 
 pub fn write(file: &Sourced<PathBuf>, text: &str) -> Result<(), Finding> {
-    let written = Destination::open(&file.value).and_then(|destination| match destination {
-        Destination::Stream => OpenOptions::new().append(true).open(&file.value)?.write_all(text.as_bytes()),
-        Destination::New(path, temporary) => fill_and_rename(temporary, &path, text),
+    let written = ReportTarget::open(&file.value).and_then(|destination| match destination {
+        ReportTarget::Stream => OpenOptions::new().append(true).open(&file.value)?.write_all(text.as_bytes()),
+        ReportTarget::New(path, temporary) => fill_and_rename(temporary, &path, text),
         // The rename fails if the file is a mount point.
-        Destination::Existing(path, existing) => replacement_for(&existing, &path)
+        ReportTarget::Existing(path, existing) => replacement_for(&existing, &path)
             .and_then(|temporary| fill_and_rename(temporary, &path, text))
             .or_else(|_| overwrite(&existing, text)),
     });
@@ -42,14 +42,14 @@ pub fn write(file: &Sourced<PathBuf>, text: &str) -> Result<(), Finding> {
 }
 
 /// The paths have no symbolic link as their last component.
-enum Destination {
+enum ReportTarget {
     /// A pipe, a device or `/dev/stdout`. It is opened only once, because a pipe's reader ends when it is closed.
     Stream,
     New(PathBuf, NamedTempFile),
     Existing(PathBuf, File),
 }
 
-impl Destination {
+impl ReportTarget {
     fn open(path: &Path) -> io::Result<Self> {
         let is_descriptor = names_a_descriptor(path);
         match fs::metadata(path) {
