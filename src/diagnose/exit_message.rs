@@ -22,6 +22,8 @@ pub struct ExitMessage {
     /// It is one line of a summary, such as torchrun's.
     pub is_row: bool,
     pub is_from_shell: bool,
+    /// It is the line that torchrun prints before it restarts its workers or gives up.
+    pub is_from_torchrun: bool,
 }
 
 /// A placeholder for any of [`SIGNAL_DESCRIPTIONS`].
@@ -30,7 +32,7 @@ const SIGNAL: &str = "SIGNAL";
 /// A phrase and a pattern. The pattern is compiled only when a line contains the phrase.
 const FORMS: &[(&str, &str)] = &[
     // torchrun, then its summary
-    ("failed (exitcode: ", r"failed \(exitcode: (?<code>-?\d+)\) local_rank: (?<local>\d+)"),
+    ("failed (exitcode: ", r"(?<torchrun>failed) \(exitcode: (?<code>-?\d+)\) local_rank: (?<local>\d+)"),
     ("host      : ", r"(?<row> )host {6}: (?<host>\S+)"),
     ("(local_rank: ", r"(?<row> )rank *: (?<rank>\d+) \(local_rank: (?<local>\d+)\)"),
     ("  exitcode", r"(?<row>  )exitcode *: (?<code>-?\d+)"),
@@ -151,6 +153,7 @@ impl ExitMessage {
             has_more_tasks: found.name("more").is_some(),
             status,
             is_from_shell,
+            is_from_torchrun: found.name("torchrun").is_some(),
             is_row: found.name("row").is_some(),
         })
     }

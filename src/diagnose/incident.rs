@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 
 use super::exit_message::{ExitMessage, signal_described_by};
 use super::signatures::{
-    CHILD_DIED, COLLECTIVE_TIMEOUT, ErrorRole, HOST_OOM, LOADER_WORKER_DIED, Signature, WORKER_FAILED,
+    CHILD_DIED, COLLECTIVE_TIMEOUT, ErrorRole, FAILED_OR_TIMED_OUT, HOST_OOM, LOADER_WORKER_DIED, Signature,
+    WORKER_FAILED,
 };
 use super::writer::{LineLabel, WriterId};
 use crate::model::failure::UserFrame;
@@ -52,6 +53,8 @@ pub enum RaisedIn {
     /// The main thread of a worker or a launcher, unless the text shows anything else.
     #[default]
     Main,
+    /// The top level of an installed module. Such a traceback is usually of an exception that an import caught.
+    Import,
     Thread,
     /// A process that `multiprocessing` or Ray started.
     Child,
@@ -124,6 +127,17 @@ impl Incident {
         path.rsplit('.').next().unwrap_or_default()
     }
 
+    /// What follows the class in the first line.
+    pub fn message(&self) -> &str {
+        self.headline().split_once(": ").map_or("", |(_, message)| message.trim_start())
+    }
+
+    /// Whether Python itself printed it, because it could not start the script.
+    pub fn is_from_interpreter(&self) -> bool {
+        let writer = self.headline().split(": ").next().unwrap_or_default();
+        writer.rsplit('/').next().is_some_and(|name| name.starts_with("python") && !name.contains(' '))
+    }
+
     pub fn is(&self, signature: &Signature) -> bool {
         self.signature == Some(signature)
     }
@@ -147,6 +161,11 @@ impl Incident {
     /// An unknown exception counts as the rank's own error.
     pub fn role(&self) -> ErrorRole {
         self.signature.map_or(ErrorRole::Cause, |signature| signature.role)
+    }
+
+    /// Whether it only shows that its rank needed another rank.
+    pub fn is_from_waiting(&self) -> bool {
+        matches!(self.role(), ErrorRole::Timeout | ErrorRole::ConnectionLost)
     }
 
     pub fn status(&self) -> Option<Status> {
@@ -189,6 +208,11 @@ impl Incident {
         }
         // The script went on after it, so anything else that ended the job says more.
         if self.raised_in == RaisedIn::Shell && self.fatality == Fatality::Mentioned {
+            return Priority::Fallback;
+        }
+        let has_lost_connection =
+            |earlier: &&Self| earlier.role() == ErrorRole::ConnectionLost && earlier.writer == self.writer;
+        if self.text.contains(FAILED_OR_TIMED_OUT) && before.iter().any(has_lost_connection) {
             return Priority::Fallback;
         }
         let mut others = before.iter().chain(elsewhere);
@@ -265,8 +289,17 @@ pub struct RootCause<'a> {
 
 /// `incidents` are in the order of their logs.
 pub fn root_cause(incidents: &[Incident]) -> Option<RootCause<'_>> {
-    let candidates =
-        Vec::from_iter(incidents.iter().filter(|incident| incident.fatality < Fatality::Harmless));
+    root_cause_except(incidents, |_| false)
+}
+
+/// `was_survived` is true for the incidents that are known not to be the cause.
+pub fn root_cause_except(
+    incidents: &[Incident],
+    was_survived: impl Fn(&Incident) -> bool,
+) -> Option<RootCause<'_>> {
+    let can_be_cause =
+        |incident: &&Incident| incident.fatality < Fatality::Harmless && !was_survived(incident);
+    let candidates = Vec::from_iter(incidents.iter().filter(can_be_cause));
     let priorities = candidates.chunk_by(|a, b| a.log == b.log).flat_map(|log| {
         let elsewhere = Vec::from_iter(candidates.iter().copied().filter(|other| other.log != log[0].log));
         log.iter()

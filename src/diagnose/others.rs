@@ -32,8 +32,8 @@ pub(super) fn kind_of(incident: &Incident) -> Vec<&str> {
     if let Some(signature) = incident.signature {
         return vec![signature.code];
     }
-    let message = incident.headline().split_once(": ").map_or("", |(_, message)| message);
-    let words = message.split(' ').take_while(|word| word.chars().all(char::is_alphabetic));
+    let words =
+        incident.message().split_whitespace().take_while(|word| word.chars().all(char::is_alphabetic));
     [incident.class()].into_iter().chain(words.take(COMPARED_WORDS)).collect()
 }
 
@@ -57,7 +57,8 @@ pub fn second_error<'a>(
     let mut by_kind = BTreeMap::<_, (&Incident, Vec<u32>)>::new();
     for (rank, error) in errors {
         let is_own = error.is_own_error() && !error.is_about_another_process();
-        if is_own && error.fatality <= Fatality::Likely && kind_of(error) != kind_of(first_error) {
+        let is_fatal = error.fatality <= Fatality::Likely || error.is_from_interpreter();
+        if is_own && is_fatal && kind_of(error) != kind_of(first_error) {
             by_kind.entry(kind_of(error)).or_insert((error, Vec::new())).1.extend(rank);
         }
     }

@@ -12,6 +12,8 @@ pub struct Diagnosis {
     pub logs: Vec<String>,
     /// In the order in which they ran. There is at least one.
     pub jobs: Vec<LoggedJob>,
+    /// The logs hold only what the workers wrote.
+    pub lacks_launcher_output: bool,
 }
 
 impl Diagnosis {

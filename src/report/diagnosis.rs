@@ -5,6 +5,8 @@ use super::{failure, history};
 use crate::model::logged_job::{Diagnosis, FailureBasis, JobEnding, LoggedAttempt, LoggedJob};
 use crate::text::{count, join, listed, printable};
 
+const ONLY_WORKERS: &str = "these files hold only the workers' output: if a rank was killed or hung, diagnose the launcher's output\n";
+
 pub fn text(diagnoses: &[Diagnosis]) -> String {
     let one = |diagnosis: &Diagnosis| {
         let has_heading = diagnoses.len() > 1 || diagnosis.logs.len() > 1;
@@ -17,7 +19,8 @@ pub fn text(diagnoses: &[Diagnosis]) -> String {
 fn report(diagnosis: &Diagnosis) -> String {
     let Some(LoggedAttempt { failure: Some(failure), failure_log, .. }) = diagnosis.failed_attempt() else {
         let has_history = diagnosis.jobs.iter().any(|job| !job.earlier.is_empty());
-        return if has_history { "" } else { "no failure found in this log\n" }.to_owned();
+        let limit = if diagnosis.lacks_launcher_output { ONLY_WORKERS } else { "" };
+        return if has_history { String::new() } else { format!("no failure found in this log\n{limit}") };
     };
     let file = failure_log.iter().filter(|file| diagnosis.logs != std::slice::from_ref(*file));
     let width = if failure.collective_report.is_empty() { failure::LABEL } else { HANG_LABEL };

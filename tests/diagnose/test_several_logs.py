@@ -107,6 +107,22 @@ def test_only_the_last_attempt_decides(box):
     assert (report["failure"], attempts) == (None, [(9, 1), (10, None)])
 
 
+def test_an_exception_was_survived_if_the_other_ranks_went_on(box):
+    caught = traceback("KeyError: 1").replace("<module>", "load")
+    write_run(box, "job_aaaaaaaa", 1000, {"attempt_0/1/stderr.log": caught, "attempt_0/0/stdout.log": ""})
+    for text, written, rank in [("step 1\n", 1006, 1), ("step 9\n", 2000, None), (HEALTHY, 1006, None)]:
+        os.utime(box.write("logs/job_aaaaaaaa/attempt_0/0/stdout.log", text), (written, written))
+        assert blamed(diagnosed(box, "logs")) == [(["logs/job_aaaaaaaa"], rank)]
+    assert "diagnose the launcher's output" in box.run("diagnose", "logs").stdout
+
+
+def test_the_logs_of_two_nodes_in_one_file_are_one_job(box):
+    failed = "gpulaunch: rank 1 on b was killed by SIGKILL at 2026-03-01 10:00:00 +0000\n"
+    for nodes, jobs in [(", 2 in all on 2 nodes", 1), ("", 2)]:
+        box.write("both.log", f"gpulaunch: 1 worker on CPUs{nodes}\n{failed}" * 2)
+        assert len(diagnosed(box, "both.log")["jobs"]) == jobs
+
+
 @pytest.mark.slow
 def test_the_error_file_of_a_real_torchrun(box):
     box.write(

@@ -81,7 +81,7 @@ impl<'a> Timeouts<'a> {
     }
 
     /// The job has at least this many ranks.
-    fn size(&self) -> u32 {
+    pub fn size(&self) -> u32 {
         let seen = self.reports.keys().chain(&self.timed_out).copied().chain(self.highest_rank).max();
         seen.map_or(0, |rank| rank.saturating_add(1))
             .max(self.logged_ranks.least_size())
@@ -148,7 +148,14 @@ impl<'a> Timeouts<'a> {
         } else if waiting.len() > 1 && self.calls().all(|(_, other)| other.sequence == call.sequence) {
             (CollectiveProblem::Stalled, self.logged_ranks.world_size == Some(self.size()), silent)
         } else {
-            return None;
+            // A rank that is further has made an extra call, or a collective completed only for it.
+            let is_ahead = |(_, own): &(u32, &WatchedCall)| own.sequence > call.sequence;
+            let ahead = Vec::from_iter(self.calls().filter(is_ahead).map(|(rank, _)| rank));
+            if ahead.is_empty() {
+                return None;
+            }
+            waiting.retain(|rank| !ahead.contains(rank));
+            (CollectiveProblem::Missing, false, ahead)
         };
         Some(Awaited { problem, call: Some(call), waiting, suspects, is_certain })
     }

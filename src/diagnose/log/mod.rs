@@ -2,17 +2,20 @@
 
 mod awaited;
 mod numbering;
+mod processes;
 mod timeout;
 
-use std::collections::BTreeSet;
-
 use self::numbering::Numbering;
-use super::incident::{Fatality, Incident, Priority, RaisedIn, RootCause, root_cause};
-use super::others::{copies_without_rank, kind_of, second_error};
+use super::incident::{Fatality, Incident, RaisedIn, root_cause_except};
+use super::others::kind_of;
 use super::quote::shortened;
-use super::scan::Scan;
-use super::signatures::{CHILD_DIED, ErrorRole, OPTION_AS_COMMAND, SEVERAL_LAUNCHERS};
+use super::scan::{AfterFailure, Scan};
+use super::signatures::{ErrorRole, OPTION_AS_COMMAND, SEVERAL_LAUNCHERS};
+use crate::model::collective::CollectiveProblem;
 use crate::model::failure::Failure;
+
+/// An error that was logged at most this many lines before a traceback may be its reason.
+const SHORTLY_BEFORE: u64 = 20;
 
 /// `None` for a log that shows no failure.
 pub fn failure(scan: &Scan) -> Option<Failure> {
@@ -27,6 +30,8 @@ pub struct LogOrigin {
     pub host: Option<String>,
     /// It is the file of torch's `@record`, so its exception ended the worker.
     pub is_error_file: bool,
+    /// Other ranks still wrote long after this rank's last line.
+    pub was_outlived: bool,
 }
 
 /// The logs of one attempt of a job. Among equally good causes, that of the log which was added first is chosen.
@@ -36,6 +41,8 @@ pub struct JobLogs {
     origins: Vec<LogOrigin>,
     /// The log that `scan.joining` quotes.
     joining_log: usize,
+    /// A worker has printed that the job finished. A batch script prints that after a failure too.
+    has_finished: bool,
 }
 
 impl JobLogs {
@@ -48,6 +55,7 @@ impl JobLogs {
             }
         }
         if let Some(rank) = origin.rank {
+            self.has_finished |= scan.has_finished;
             scan.watchdogs.assign_to(rank);
             scan.logged_ranks.include(rank.saturating_add(1));
         }
@@ -60,6 +68,13 @@ impl JobLogs {
 
     /// The failure, and the index of the log that shows it.
     pub fn diagnose(&self) -> Option<(usize, Failure)> {
+        let was_survived = |error: &Incident| {
+            let has_gone_on = self.has_finished || self.origins[error.log].was_outlived;
+            error.fatality == Fatality::Harmless || (is_possibly_caught(error) && has_gone_on)
+        };
+        if !self.scan.incidents.is_empty() && self.scan.incidents.iter().all(was_survived) {
+            return None;
+        }
         let (log, mut failure) = diagnose(&self.scan)?;
         let log = log.unwrap_or(self.joining_log);
         // After a timeout, the rank to blame is not the one whose log shows the error.
@@ -74,13 +89,25 @@ impl JobLogs {
 /// The failure, and the log of its incident if it has one.
 fn diagnose(scan: &Scan) -> Option<(Option<usize>, Failure)> {
     let joining = scan.joining.as_ref().filter(|joining| joining.is_stuck());
-    let Some(root_cause) = root_cause(&scan.incidents) else {
+    let numbering = Numbering::of(scan);
+    // A rank that went on to wait for another rank has survived what it printed before.
+    let timeouts = timeout::timeouts(scan, &numbering);
+    let has_awaited_rank = timeouts.awaited().is_some_and(|found| {
+        found.problem == CollectiveProblem::Missing
+            && found.rank().is_some_and(|rank| !timeouts.has_timed_out(rank))
+    });
+    let was_survived = |error: &Incident| {
+        let has_waited = || numbering.rank_of(error).is_some_and(|rank| timeouts.has_timed_out(rank));
+        has_awaited_rank && is_possibly_caught(error) && !error.stack.is_empty() && has_waited()
+    };
+    let Some(mut root_cause) = root_cause_except(&scan.incidents, was_survived) else {
         let mut failure = Failure { log_line: Some(joining?.line), ..Failure::default() };
         failure.blame_joining(joining?);
         return Some((None, failure));
     };
+    root_cause.incident = cleanest_copy(root_cause.incident, scan);
+    root_cause.explanation = cleanest_copy(root_cause.explanation, scan);
     let first_error = root_cause.incident;
-    let numbering = Numbering::of(scan);
     let mut failure = Failure::of(root_cause, scan, false);
     (failure.log_line, failure.status) = (Some(first_error.text_line), first_error.status());
     failure.name_processes(root_cause, scan, &numbering);
@@ -106,88 +133,41 @@ fn diagnose(scan: &Scan) -> Option<(Option<usize>, Failure)> {
     Some((Some(first_error.log), failure))
 }
 
-impl Failure {
-    /// Fills in the rank and the host of the root cause, and what happened to the other ranks.
-    fn name_processes(&mut self, root_cause: RootCause<'_>, scan: &Scan, numbering: &Numbering<'_>) {
-        let first_error = root_cause.incident;
-        // An error without a rank prefix most likely belongs to the first process that the launcher reported as
-        // failed.
-        let is_first_to_fail =
-            root_cause.priority <= Priority::PossiblyFatal || first_error.raised_in == RaisedIn::Shell;
-        let no_connection_lost = scan.incidents.iter().all(|other| other.role() != ErrorRole::ConnectionLost);
-        let first_exit = match first_error.exit {
-            Some(_) => Some(first_error),
-            None => scan
-                .incidents
-                .iter()
-                .find(|other| other.exit.is_some() && is_first_to_fail && no_connection_lost),
-        };
-        let is_unsure =
-            |exit: &&Incident| numbering.rank_of(first_error).is_none() && has_rival(first_error, exit, scan);
-        if let Some(rank) = first_exit.filter(is_unsure).and_then(|exit| numbering.rank_of(exit)) {
-            self.notes
-                .push(format!("rank {rank} exited first, but the log does not show which error it printed"));
-        }
-        let first_exit = first_exit.filter(|exit| !is_unsure(exit));
-        let dead_rank = scan.logged_ranks.dead_rank.filter(|_| first_error.is(&CHILD_DIED));
-        self.rank =
-            dead_rank.or_else(|| numbering.rank_of(first_error)).or_else(|| numbering.rank_of(first_exit?));
-        let is_same_process = |exit: &&Incident| {
-            first_error.exit.is_some()
-                || (first_error.writer.rank.is_none() && exit.writer.may_be(first_error.writer))
-        };
-        let host_of_exit = || first_exit.filter(is_same_process)?.exit.as_ref()?.host.clone();
-        self.host = self
-            .rank
-            .and_then(|rank| numbering.host_of(rank))
-            .or_else(host_of_exit)
-            .or_else(|| failed_node(first_error));
-        if self.rank.is_none() && first_error.role().is_own() && !is_port_of_launcher(first_error) {
-            self.notes.extend(Numbering::note_on(first_error).or_else(|| Numbering::note_on(first_exit?)));
-        }
-
-        let errors =
-            scan.incidents.iter().filter(|other| other.exit.is_none() && other.fatality < Fatality::Harmless);
-        let blamed = self.rank;
-        if blamed.is_some() && first_error.writer.rank.is_none() {
-            let without_rank = errors.clone().filter(|other| numbering.rank_of(other).is_none());
-            self.notes.extend(copies_without_rank(without_rank, first_error));
-        }
-        let of_others = errors
-            .flat_map(|other| {
-                let copies = other.copied_by.iter().copied().map(Some);
-                [numbering.rank_of(other)].into_iter().chain(copies).map(move |rank| (rank, other))
-            })
-            .filter(|(rank, _)| rank.is_none() || *rank != blamed);
-        let mut listed = BTreeSet::new();
-        let with_rank = of_others.clone().filter_map(|(rank, other)| Some((rank?, other)));
-        for (rank, other) in with_rank.filter(|(rank, _)| listed.insert(*rank)) {
-            self.others.add(rank, other, first_error);
-        }
-        // Without a rank, only a traceback is certain to be a process's error, and not a line about the first one.
-        let of_processes = of_others.filter(|(rank, other)| {
-            rank.is_some() || (other.frame.is_some() && first_error.fatality <= Fatality::Likely)
-        });
-        self.notes.extend(second_error(of_processes, first_error));
-    }
+/// The ranks that print the same error without a prefix write into each other's lines.
+fn cleanest_copy<'a>(error: &'a Incident, scan: &'a Scan) -> &'a Incident {
+    let is_cleaner = |copy: &&Incident| {
+        let added = error.message().split_once(copy.message()).map(|(_, added)| added);
+        (copy.log, copy.writer, copy.class()) == (error.log, error.writer, error.class())
+            && !copy.stack.is_empty()
+            && !copy.message().is_empty()
+            && copy.fatality <= error.fatality
+            && added.is_some_and(|added| added.starts_with(|c: char| !c.is_ascii_digit()))
+    };
+    let mut copies = scan.incidents.iter().filter(|_| !error.has_one_writer && !error.stack.is_empty());
+    copies.find(is_cleaner).unwrap_or(error)
 }
 
-/// Whether a different exception without a rank, which looks as fatal as `error`, comes between it and `exit`.
-fn has_rival(error: &Incident, exit: &Incident, scan: &Scan) -> bool {
-    let looks_fatal = |other: &&Incident| {
-        other.is_own_error() && other.fatality == Fatality::Likely && other.frame.is_some()
-    };
-    let mut rivals = scan.incidents.iter().filter(looks_fatal);
-    looks_fatal(&error)
-        && rivals.any(|other| {
-            (other.log, other.writer) == (error.log, error.writer)
-                && (error.line..exit.line).contains(&other.line)
-                && kind_of(other) != kind_of(error)
-        })
+fn is_possibly_caught(error: &Incident) -> bool {
+    error.is_own_error() && error.fatality > Fatality::Likely
+}
+
+/// A different exception that was printed shortly before `error`. Libraries log an error and then try another way.
+fn printed_before<'a>(error: &Incident, scan: &'a Scan) -> Option<&'a Incident> {
+    scan.incidents.iter().rfind(|other| {
+        other.log == error.log
+            && (other.error_line + 1..=other.error_line + SHORTLY_BEFORE).contains(&error.line)
+            && other.fatality == Fatality::Logged
+            && !other.stack.is_empty()
+            && other.writer.may_be(error.writer)
+            && kind_of(other) != kind_of(error)
+    })
 }
 
 fn notes(first_error: &Incident, scan: &Scan) -> Vec<String> {
     let mut notes = Vec::new();
+    if let Some(earlier) = printed_before(first_error, scan).filter(|_| first_error.signature.is_none()) {
+        notes.push(format!("another error was printed shortly before: {}", shortened(earlier.headline())));
+    }
     if first_error.raised_in == RaisedIn::Thread {
         notes.push(
             "this exception ended a thread and not its process; the log shows no progress after it"
@@ -209,9 +189,12 @@ fn notes(first_error: &Incident, scan: &Scan) -> Vec<String> {
             "srun let the other tasks keep waiting for the task that had failed: add `--kill-on-bad-exit`";
         notes.push(note.to_owned());
     }
-    if scan.has_continued {
-        notes.push("the log continues after this failure, and shows no later failure".to_owned());
-    }
+    let after = match scan.after_failure {
+        AfterFailure::Nothing => None,
+        AfterFailure::Progress => Some("the log continues after this failure"),
+        AfterFailure::Restart(_) => Some("the log continues with a restart by torchrun after this failure"),
+    };
+    notes.extend(after.map(|after| format!("{after}, and shows no later failure")));
     notes
 }
 
@@ -220,12 +203,6 @@ fn is_port_of_launcher(error: &Incident) -> bool {
     error.signature.is_some_and(|signature| signature.code == "port-in-use")
         && error.frame.is_none()
         && error.stack.contains("/elastic/")
-}
-
-/// The node in SLURM's "Node failure on NAME".
-fn failed_node(incident: &Incident) -> Option<String> {
-    let (_, rest) = incident.headline().split_once("Node failure on ")?;
-    rest.split_whitespace().next().map(str::to_owned)
 }
 
 /// Whether srun reported a task's exit, and other ranks still waited until a timeout after that.

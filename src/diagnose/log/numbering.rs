@@ -43,7 +43,8 @@ impl<'a> Numbering<'a> {
     }
 
     pub fn rank_of(&self, incident: &Incident) -> Option<u32> {
-        if let Some(exit) = &incident.exit {
+        // A process that crashes prints that itself, so its prefix or its file can show its rank.
+        if let Some(exit) = incident.exit.as_ref().filter(|exit| !exit.is_from_shell) {
             return self.rank_of_exit(exit);
         }
         let actor =

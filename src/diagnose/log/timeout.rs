@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::awaited::{Awaited, Timeouts};
 use super::numbering::Numbering;
 use crate::diagnose::incident::{Fatality, Incident};
-use crate::diagnose::scan::{Joining, Scan, WatchedCall};
+use crate::diagnose::scan::{Joining, Scan, WatchdogReport, WatchedCall};
 use crate::diagnose::signatures::{
     COLLECTIVE_MISMATCH, COLLECTIVE_TIMEOUT, ErrorRole, NCCL_ERROR, STUCK_JOINING,
 };
@@ -60,6 +60,10 @@ impl Failure {
         self.others.other_error.retain(|other| Some(*other) != rank && !waited.contains(other));
         self.others.consequence = waited.into_iter().filter(|other| Some(*other) != rank).collect();
         (self.rank, self.host) = (rank, rank.and_then(|rank| numbering.host_of(rank)));
+        if self.frame.is_none() {
+            let own = numbering.rank_of(first_error).and_then(|rank| timeouts.reports.get(&rank));
+            self.frame = own.and_then(|report| report.frame.clone());
+        }
         if let Some(bar) = scan.watchdogs.moving_bar().filter(|_| self.is(&COLLECTIVE_TIMEOUT)) {
             self.evidence = Some(bar.to_owned());
             self.explain(STILL_WORKING, STILL_WORKING_HINT);
@@ -118,7 +122,7 @@ impl Failure {
     }
 }
 
-fn timeouts<'a>(scan: &'a Scan, numbering: &Numbering<'_>) -> Timeouts<'a> {
+pub(super) fn timeouts<'a>(scan: &'a Scan, numbering: &Numbering<'_>) -> Timeouts<'a> {
     let errors =
         || scan.incidents.iter().filter(|error| error.exit.is_none() && error.fatality < Fatality::Harmless);
     let has_waited = |error: &&Incident| {
@@ -166,11 +170,12 @@ fn different_calls(found: &Awaited<'_>, timeouts: &Timeouts<'_>) -> String {
     const MOST_CALLS: usize = 3;
     let mut calls: Vec<(String, Vec<u32>)> = Vec::new();
     for &rank in found.suspects.iter().chain(&found.waiting) {
-        let Some(call) = timeouts.reports.get(&rank).and_then(|report| report.call.as_ref()) else {
+        let Some(WatchdogReport { call: Some(call), frame, .. }) = timeouts.reports.get(&rank) else {
             continue;
         };
+        let place = frame.as_ref().and_then(|frame| Some(format!(" at {}:{}", frame.file, frame.line?)));
         let size = call.elements.map(|elements| format!(" with {}", text::count(elements, "element")));
-        let call = name_of(call) + &size.unwrap_or_default();
+        let call = name_of(call) + &size.unwrap_or_default() + &place.unwrap_or_default();
         match calls.iter_mut().find(|(known, _)| *known == call) {
             Some((_, ranks)) => ranks.push(rank),
             None => calls.push((call, vec![rank])),

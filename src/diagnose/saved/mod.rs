@@ -11,7 +11,7 @@ pub use self::decode::can_be_log;
 pub use self::own::MOST_KEPT;
 use self::own::{Sections, explains_stop};
 use super::log::{self, JobLogs, LogOrigin};
-use super::scan::Scan;
+use super::scan::{AfterFailure, Scan};
 use crate::model::failure::Failure;
 use crate::model::history::Timestamp;
 use crate::model::logged_job::{Diagnosis, FailureBasis, JobEnding, LoggedAttempt, LoggedJob};
@@ -43,8 +43,14 @@ impl SavedLog {
         let mut sections = Sections::new(decoding.text(input)?);
         let mut first_line = 1;
         let scan = loop {
-            let scan = Scan::of_log(&mut sections)?;
+            let mut scan = Scan::of_log(&mut sections)?;
             sections.timeline.end_section(log::failure(&scan).map(|found| moved_to(first_line, found)));
+            if let AfterFailure::Restart(restarts) = scan.after_failure
+                && scan.has_finished
+                && sections.timeline.finish_after_torchrun_restart(restarts)
+            {
+                scan = Scan::default();
+            }
             match sections.next_section() {
                 Some(line) => first_line = line,
                 None => break scan,
@@ -57,7 +63,7 @@ impl SavedLog {
         for job in &mut jobs {
             job.earlier.iter_mut().chain([&mut job.last]).for_each(|attempt| lines.locate(attempt));
         }
-        let diagnosis = Diagnosis { logs: vec![name.to_owned()], jobs };
+        let diagnosis = Diagnosis { logs: vec![name.to_owned()], jobs, ..Diagnosis::default() };
         Ok(Self { diagnosis, nodes, is_damaged, scan, lines, origin })
     }
 }
@@ -138,20 +144,28 @@ impl Diagnosis {
         if other.jobs.len() > self.jobs.len() {
             std::mem::swap(&mut self.jobs, &mut other.jobs);
         }
-        let Some((job, mut other)) = self.jobs.last_mut().zip(other.jobs.pop()) else { return };
+        if let Some((job, other)) = self.jobs.last_mut().zip(other.jobs.pop()) {
+            job.merge(other);
+        }
+    }
+}
+
+impl LoggedJob {
+    /// Adds what another log shows about this job.
+    fn merge(&mut self, mut other: Self) {
         let knowledge = |job: &LoggedJob| {
             (job.exit_code.is_some(), job.last.number, job.last.basis, job.last.summary.is_some())
         };
-        if knowledge(&other) > knowledge(job) {
-            std::mem::swap(job, &mut other);
+        if knowledge(&other) > knowledge(self) {
+            std::mem::swap(self, &mut other);
         }
         // A file without gpulaunch's lines, such as the workers' stdout, does not show its attempts.
         if other.last.basis > FailureBasis::Output || !other.earlier.is_empty() {
             let is_open = |attempt: &LoggedAttempt| {
-                job.ending != JobEnding::Finished || attempt.number != job.last.number
+                self.ending != JobEnding::Finished || attempt.number != self.last.number
             };
             let attempts = Vec::from_iter(other.earlier.into_iter().chain([other.last]).filter(is_open));
-            attempts.into_iter().for_each(|attempt| job.add_attempt(attempt));
+            attempts.into_iter().for_each(|attempt| self.add_attempt(attempt));
         }
     }
 }

@@ -92,6 +92,8 @@ pub struct ErrorParser {
     announced: Announced,
     /// The worker that a launcher has named as the owner of the next traceback.
     quoted: Option<WriterId>,
+    /// Another rank has printed a step of training since this writer's last line.
+    is_step_behind: bool,
 }
 
 /// What the text directly before a traceback shows about it.
@@ -130,6 +132,7 @@ impl ErrorParser {
     /// Adds the errors that `line` completes to `found`. Returns the line's kind if it is not part of an
     /// error.
     pub fn read(&mut self, line: ScannedLine<'_>, found: &mut Vec<Incident>) -> Option<LineKind> {
+        self.is_step_behind = false;
         if let Some((before, _)) = line.split_at_phrase(HEADER) {
             self.start(line, before, found);
             return None;
@@ -169,6 +172,13 @@ impl ErrorParser {
     pub fn pause(&mut self, found: &mut Vec<Incident>) {
         if self.reading.is_none() && self.link.is_none() {
             self.close(found);
+        }
+    }
+
+    /// Another rank has printed a step of training. One step can fall between the lines of an error, but not two.
+    pub fn see_step_of_other_rank(&mut self, found: &mut Vec<Incident>) {
+        if std::mem::replace(&mut self.is_step_behind, true) {
+            self.pause(found);
         }
     }
 
@@ -215,11 +225,13 @@ impl ErrorParser {
             self.prefix = traceback.prefix_in(before);
         }
         let mut reading = OpenTraceback { traceback, line: line.number, announced, headers: 1, pid: None };
-        if let Some(outer) =
-            self.error.take_if(|outer| is_from_loader_worker || outer.headline().contains("ExceptionGroup"))
-        {
-            // A DataLoader or a task group raises an exception again. The inner traceback is the useful one.
+        let is_wrapper = |outer: &mut Incident| {
+            is_from_loader_worker || outer.headline().contains("ExceptionGroup") || announces_traceback(outer)
+        };
+        if let Some(outer) = self.error.take_if(|outer| self.link.is_none() && is_wrapper(outer)) {
+            // A DataLoader, Ray or a task group raises an exception again. The inner traceback is the useful one.
             (reading.announced, reading.line) = (Announced::As(outer.fatality), outer.line);
+            reading.traceback.frame = outer.frame;
         } else if let Some(link) = self.link.take() {
             self.earlier = self.take_error().map(|earlier| (earlier, link));
             if self.earlier.as_ref().is_some_and(|(earlier, _)| earlier.fatality == Fatality::Harmless) {
@@ -323,7 +335,8 @@ impl ErrorParser {
                 && error.headline().ends_with(':');
             (kind == LineKind::Plain || is_item)
                 && !is_new
-                && (error.text.ends_with(':') || !traceback::is_exception(text))
+                && (error.text.ends_with(':')
+                    || !(traceback::is_exception(text) || traceback::is_lone_exception(text)))
         };
         if let Some(error) = self.error.as_mut().filter(continues) {
             let most_lines = if error.fatality == Fatality::Mentioned {
@@ -396,6 +409,14 @@ impl OpenTraceback {
             (Announced::AsError | Announced::AsHandled, true) => Fatality::Logged,
         }
     }
+}
+
+/// Whether the message of an unknown exception is one line that ends in a colon.
+fn announces_traceback(error: &Incident) -> bool {
+    !error.stack.is_empty()
+        && !error.text.contains('\n')
+        && error.message().ends_with(':')
+        && error.clone().recognised().signature.is_none()
 }
 
 /// Whether the text is an exception with an unusual class name. "Epoch: 3" has the same form, so a line that

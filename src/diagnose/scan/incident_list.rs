@@ -4,7 +4,7 @@ use super::line_kind::{LineKind, STEP};
 use super::logged_ranks::LoggedRanks;
 use super::shell;
 use crate::diagnose::exit_message::ExitMessage;
-use crate::diagnose::incident::{Fatality, Incident};
+use crate::diagnose::incident::{Fatality, Incident, RaisedIn};
 use crate::diagnose::others::kind_of;
 use crate::diagnose::signatures::{CHILD_DIED, COLLECTIVE_TIMEOUT, ErrorRole};
 use crate::diagnose::writer::WriterId;
@@ -15,6 +15,9 @@ use crate::model::outcome::Status;
 const MOST_OF_A_ROLE: usize = 256;
 /// This much activity after a failure means a new attempt, or a new job in the same log.
 const NEW_RUN: u32 = 20 * STEP;
+/// torchrun prints an exception when it gives up. Without one, this much activity means that it has restarted.
+const RESTARTED: u32 = 3 * STEP;
+const STEPS_WITHOUT_A_RANK: u32 = 4;
 /// How many lines other ranks may print between a fatal traceback and the first sign of its exit.
 const EXIT_DELAY: u64 = 200;
 
@@ -31,6 +34,21 @@ pub struct IncidentList {
     /// So many lines have followed the last match that a rank's own error now counts as a new failure.
     has_expired: bool,
     counts: [usize; ErrorRole::Launcher as usize + 1],
+    /// The last thing confirmed is torchrun's line that a worker has failed.
+    may_restart: bool,
+    /// How often torchrun has restarted before the confirmed incidents.
+    restarts: u32,
+}
+
+/// What the log shows after its last failure.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum AfterFailure {
+    #[default]
+    Nothing,
+    /// A job made progress.
+    Progress,
+    /// torchrun started the workers again, for this time, and they made progress.
+    Restart(u32),
 }
 
 impl IncidentList {
@@ -41,7 +59,7 @@ impl IncidentList {
 
     /// Whether the log shows a job making progress after its last failure.
     fn has_continued(&self) -> bool {
-        self.activity_since_confirmed >= NEW_RUN
+        self.activity_since_confirmed >= if self.may_restart { RESTARTED } else { NEW_RUN }
     }
 
     /// The line on which the failure began that later incidents would be a part of.
@@ -79,15 +97,19 @@ impl IncidentList {
         let confirms = is_from_launcher
             || matches!(incident.role(), ErrorRole::EndedByScheduler | ErrorRole::Launcher)
             || (incident.role() == ErrorRole::Stopped && incident.fatality <= Fatality::Likely);
+        let may_restart = incident.exit.as_ref().is_some_and(|exit| exit.is_from_torchrun);
+        // Other nodes can print their steps between torchrun's two messages.
+        self.may_restart &= incident.role() != ErrorRole::Launcher;
         if self.has_room_for(&incident) {
             self.open.push((incident, 0));
         } else {
+            let is_same_run = !self.has_continued();
             let open = self.open.iter_mut().map(|(kept, _)| kept);
-            let is_same_run = self.activity_since_confirmed < NEW_RUN;
             keep_rank(incident, self.confirmed.iter_mut().filter(|_| is_same_run).chain(open));
         }
         if confirms {
             self.confirm();
+            self.may_restart = may_restart;
         }
     }
 
@@ -146,15 +168,35 @@ impl IncidentList {
         self.confirmed.iter_mut().filter_map(|incident| incident.exit.as_mut())
     }
 
-    /// The incidents in the order of the log, and whether a job made progress after them.
-    pub fn into_incidents(mut self) -> (Vec<Incident>, bool) {
+    /// Removes the exceptions that imports have caught, if more output and no sign of a failure follow them.
+    pub fn forget_caught_imports(&mut self) {
+        let was_caught = |(incident, activity): &(Incident, u32)| {
+            let has_later_output = *activity > 0 || incident.text.contains('\n');
+            (incident.raised_in, incident.fatality) == (RaisedIn::Import, Fatality::Likely)
+                && has_later_output
+        };
+        if self.confirmed.is_empty()
+            && self.open.iter().all(|open| was_caught(open) || open.0.fatality > Fatality::Logged)
+        {
+            self.open.retain(|open| !was_caught(open));
+        }
+    }
+
+    /// The incidents in the order of the log.
+    pub fn into_incidents(mut self) -> (Vec<Incident>, AfterFailure) {
         if self.open.iter().any(|(incident, _)| incident.fatality <= Fatality::Likely) {
             self.confirm();
         }
-        let has_continued = self.has_continued() && !self.confirmed.is_empty();
+        let after = match self.has_continued() && !self.confirmed.is_empty() {
+            true if self.may_restart && self.open.is_empty() => {
+                AfterFailure::Restart(self.restarts.saturating_add(1))
+            }
+            true => AfterFailure::Progress,
+            false => AfterFailure::Nothing,
+        };
         self.confirmed.extend(self.open.into_iter().map(|(incident, _)| incident));
         self.confirmed.sort_by_key(|incident| incident.line);
-        (self.confirmed, has_continued)
+        (self.confirmed, after)
     }
 
     fn confirm(&mut self) {
@@ -163,9 +205,10 @@ impl IncidentList {
         let is_new_run = self.has_continued() || (self.has_expired && has_new_error);
         if is_new_run {
             self.confirmed.clear();
+            self.restarts = if self.may_restart { self.restarts.saturating_add(1) } else { 0 };
         }
         self.confirmed.extend(self.open.drain(..).map(|(incident, _)| incident));
-        (self.activity_since_confirmed, self.has_expired) = (0, false);
+        (self.activity_since_confirmed, self.has_expired, self.may_restart) = (0, false, false);
         if is_new_run {
             self.recount();
         }
@@ -187,6 +230,7 @@ impl IncidentList {
         let repeats = |(last, _): &(Incident, u32)| {
             incident.frame.is_none()
                 && incident.signature.is_some()
+                && incident.exit == last.exit
                 && (last.signature, last.writer, last.fatality)
                     == (incident.signature, incident.writer, incident.fatality)
         };
@@ -243,6 +287,14 @@ fn take_room(count: &mut usize, incident: &Incident) -> bool {
 fn activity_shown(incident: &Incident, writer: WriterId, kind: LineKind) -> u32 {
     let is_same_rank = writer.rank.is_some() && writer == incident.writer;
     match (incident.fatality, kind.activity()) {
+        // Often only rank 0 prints its steps. It can finish a few more without the other ranks.
+        (Fatality::Likely | Fatality::Logged | Fatality::Harmless, activity)
+            if kind == LineKind::TrainingStep
+                && !incident.writer.may_be(writer)
+                && incident.exit.is_none() =>
+        {
+            activity / STEPS_WITHOUT_A_RANK
+        }
         _ if !incident.writer.may_be(writer) => 0,
         // Ray forwards the lines of its actors late. That one of them continues says nothing about the driver.
         (Fatality::Likely, _)

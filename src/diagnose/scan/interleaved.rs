@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 
 use regex::Regex;
 
-use super::traceback::FRAME_OPENING;
+use super::traceback::{FRAME_OPENING, is_exception};
 use crate::diagnose::pattern::pattern;
 
 const MOST_COPIES: usize = 16;
@@ -21,6 +21,23 @@ static NAME: LazyLock<Regex> =
 
 /// If `line` holds several copies of an exception, returns one of them, and how many it holds.
 pub fn exception(line: &str) -> Option<(String, u32)> {
+    let Some(own) = without_other_traceback(line) else { return first_copy(line) };
+    first_copy(&own).or(Some((own, 1)))
+}
+
+/// An exception without the pieces of a traceback that another process was still printing: a frame, or the markers
+/// below a line of source, which Python writes one by one.
+fn without_other_traceback(line: &str) -> Option<String> {
+    let before_frame = line.split_once(&format!("  {FRAME_OPENING}")).map_or(line, |(before, _)| before);
+    let text = before_frame.trim_start_matches([' ', '^', '~']);
+    let (name, _) = text.split_once(':')?;
+    let has_markers = before_frame.trim_start().starts_with(['^', '~']) || name.ends_with('^');
+    let own = if has_markers { text.replace('^', "") } else { text.to_owned() };
+    let is_mixed = has_markers || (before_frame.len() < line.len() && !line.starts_with(' '));
+    (is_mixed && is_exception(own.trim_end())).then(|| own.trim_end().to_owned())
+}
+
+fn first_copy(line: &str) -> Option<(String, u32)> {
     let found = NAME.captures(line)?;
     let class = &found["class"];
     let module = found.name("module").map(|module| one_copy(module.as_str().trim_end_matches('.'), 1));
@@ -95,6 +112,9 @@ mod tests {
             ("OSError: bad fileOSError: bad file", "OSError: bad file"),
             ("OSError: bad filebad filebad file", "OSError: bad file"),
             ("OSErrorOSError: : ", "OSError:"),
+            ("^^ ^OSError^^: ^bad file^^", "OSError: bad file"),
+            ("OSError^: bad file", "OSError: bad file"),
+            ("OSError:   File \"a.py\", line 1, in f", "OSError:"),
             (
                 "torchtorch..MyErrorMyError: : no memory left on GPU 0no memory left on GPU 1",
                 "torch.MyError: no memory left on GPU 0",
@@ -112,6 +132,7 @@ mod tests {
             "KeyError: Caught KeyError in a worker",
             "MyErrorCode: 3",
             "OSError: é",
+            "TypeError: unsupported operand type(s) for ^: 'str' and 'int'",
         ] {
             assert_eq!(exception(line), None, "{line}");
         }

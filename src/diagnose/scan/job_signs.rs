@@ -13,7 +13,7 @@ use crate::diagnose::incident::{Fatality, Incident, RaisedIn};
 const CLEAN_UP_LINES: u64 = 100;
 
 pub fn openings() -> impl Iterator<Item = &'static str> {
-    [&logged_ranks::FORMS, &joining::FORMS, &watchdog::FORMS, &deepspeed::FORMS]
+    [&logged_ranks::FORMS, &joining::FORMS, &watchdog::FORMS, &watchdog::GLOO_TIMEOUT, &deepspeed::FORMS]
         .into_iter()
         .flat_map(|forms| forms.phrases())
 }
@@ -28,13 +28,13 @@ pub struct JobSigns {
     failed_local_rank: Option<u32>,
     is_line_about_joining: bool,
     /// The line that said that the job had finished, unless progress followed it.
-    finished_at: Option<u64>,
+    pub finished_at: Option<u64>,
 }
 
 impl JobSigns {
     /// `whole` is the line with its prefixes. `failure_start` is the line on which the current failure began.
     pub fn read(&mut self, line: ScannedLine<'_>, whole: &str, failure_start: impl Fn() -> Option<u64>) {
-        self.watchdogs.bar.read(whole);
+        self.watchdogs.read_any_line(line, whole);
         (self.failed_local_rank, self.is_line_about_joining) = (None, false);
         if line.is_of_interest {
             self.logged_ranks.read(line.writer, line.text);

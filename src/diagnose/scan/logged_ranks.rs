@@ -21,6 +21,10 @@ pub static FORMS: LineForms = LineForms::new(&[
     // torchrun stops the other workers of its node, and then names the one that failed.
     ("closing signal", r"Sending process (?<stopped>[0-9]+) closing signal"),
     ("failed (exitcode", r"(?<failed>failed) \(exitcode"),
+    ("  exitcode", r"  exitcode *: \S+ \(pid: (?<listed>[0-9]+)"),
+    // `mp.spawn` does the same.
+    ("Terminating process ", r"Terminating process (?<stopped>[0-9]+) via signal"),
+    ("terminated with", r"[pP]rocess [0-9]+ (?<failed>terminated) with (?:exit code|signal|the following)"),
     ("torch/distributed/run.py", "(?<launcher>)"),
     ("torch/distributed/elastic/", "(?<launcher>)"),
     ("torch/distributed/launch.py", "(?<launcher>)"),
@@ -43,7 +47,10 @@ pub struct LoggedRanks {
     least_size: u32,
     /// `None` for a pid that several ranks have, on different nodes.
     ranks_by_pid: BTreeMap<u32, Option<u32>>,
+    /// The workers that a launcher has stopped, until it names the one that failed.
     stopped_pids: BTreeSet<u32>,
+    /// Those of the last failure that are not in torchrun's summary. Older versions list none of them.
+    unlisted_pids: BTreeSet<u32>,
 }
 
 impl LoggedRanks {
@@ -68,8 +75,11 @@ impl LoggedRanks {
                 self.stopped_pids.extend(number::<u32>(&found, "stopped"));
             }
             if found.name("failed").is_some() {
-                let stopped = std::mem::take(&mut self.stopped_pids);
-                self.include(stopped.len() as u32 + 1);
+                self.unlisted_pids = std::mem::take(&mut self.stopped_pids);
+                self.include(self.unlisted_pids.len() as u32 + 1);
+            }
+            if let Some(pid) = number(&found, "listed") {
+                self.unlisted_pids.remove(&pid);
             }
         }
     }
@@ -84,6 +94,11 @@ impl LoggedRanks {
         self.least_size.max(self.world_size.unwrap_or(0))
     }
 
+    /// Whether torchrun's summary has every worker that torchrun stopped.
+    pub fn lists_stopped_workers(&self) -> bool {
+        self.unlisted_pids.is_empty()
+    }
+
     pub fn rank_of(&self, pid: u32) -> Option<u32> {
         *self.ranks_by_pid.get(&pid)?
     }
@@ -93,6 +108,7 @@ impl LoggedRanks {
         self.include(other.least_size);
         self.dead_rank = self.dead_rank.or(other.dead_rank);
         self.has_launcher |= other.has_launcher;
+        self.unlisted_pids.extend(other.unlisted_pids);
         self.is_multi_node |= other.is_multi_node;
         for (pid, rank) in other.ranks_by_pid {
             self.add_pid(pid, rank);

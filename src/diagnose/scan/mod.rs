@@ -29,6 +29,7 @@ use std::sync::LazyLock;
 use aho_corasick::{AhoCorasick, AhoCorasickKind};
 
 use self::error_parser::{ErrorParser, ScannedLine};
+pub use self::incident_list::AfterFailure;
 use self::incident_list::IncidentList;
 use self::job_signs::JobSigns;
 pub use self::joining::Joining;
@@ -97,8 +98,9 @@ pub struct Scan {
     pub ranks: BTreeMap<u32, ExitMessage>,
     /// Where a process that later forked first initialised CUDA.
     pub first_cuda: Option<String>,
-    /// The log shows a job making progress after the last failure.
-    pub has_continued: bool,
+    pub after_failure: AfterFailure,
+    /// Its last sign of progress is a line that says that the job has finished.
+    pub has_finished: bool,
     pub clues: Clues,
     pub logged_ranks: LoggedRanks,
     pub watchdogs: Watchdogs,
@@ -115,7 +117,7 @@ impl Scan {
 
     /// Adds the scan of another log of the same job.
     pub fn append(&mut self, other: Self) {
-        self.has_continued |= other.has_continued;
+        self.after_failure = self.after_failure.max(other.after_failure);
         self.first_cuda = self.first_cuda.take().or(other.first_cuda);
         self.ranks.extend(other.ranks);
         self.incidents.extend(other.incidents);
@@ -229,9 +231,12 @@ impl Scanner {
         // Progress or an exit comes after every error that is still being parsed, so those errors are
         // recorded first.
         if exit_message.is_some() || kind.is_some_and(LineKind::shows_progress) {
-            let is_concerned = |writer: &WriterId| exit_message.is_some() || writer.may_be(line.writer);
-            for (_, other) in self.parsers.iter_mut().filter(|(writer, _)| is_concerned(writer)) {
-                other.pause(&mut found);
+            for (writer, other) in &mut self.parsers {
+                if exit_message.is_some() || writer.may_be(line.writer) {
+                    other.pause(&mut found);
+                } else if kind == Some(LineKind::TrainingStep) {
+                    other.see_step_of_other_rank(&mut found);
+                }
             }
         }
         self.record(found);
@@ -290,7 +295,11 @@ impl Scanner {
         }
         self.is_in_crash = line.text.starts_with("Fatal Python error");
         let last_lines = self.last_lines.iter().cloned().collect();
-        self.record(vec![Incident::of_exit(line.number, exit_message, last_lines)]);
+        let mut exit = Incident::of_exit(line.number, exit_message, last_lines);
+        if self.is_in_crash {
+            exit.writer = line.writer;
+        }
+        self.record(vec![exit]);
     }
 
     /// Whether the line is part of faulthandler's stacks.
@@ -336,7 +345,10 @@ impl Scanner {
 
     fn finish(mut self) -> Scan {
         self.close_parsers();
-        let (mut incidents, has_continued) = self.incidents.into_incidents();
+        if !self.is_one_process {
+            self.incidents.forget_caught_imports();
+        }
+        let (mut incidents, after_failure) = self.incidents.into_incidents();
         for incident in &mut incidents {
             incident.has_one_writer |= self.is_one_process;
             // Only a whole log shows that the job made no more progress without the thread.
@@ -344,11 +356,12 @@ impl Scanner {
                 incident.fatality = incident.fatality.min(Fatality::Logged);
             }
         }
-        let JobSigns { logged_ranks, mut watchdogs, joining, .. } = self.job;
+        let JobSigns { logged_ranks, mut watchdogs, joining, finished_at, .. } = self.job;
         watchdogs.forget_before(incidents.first().map_or(0, |first| first.line));
         Scan {
             incidents,
-            has_continued,
+            after_failure,
+            has_finished: finished_at.is_some(),
             ranks: self.summary.ranks,
             first_cuda: self.first_cuda,
             clues: self.clues,

@@ -18,6 +18,7 @@ pub const FRAME_OPENING: &str = "File \"";
 const MOST_LINES_AFTER_FRAME: u32 = 40;
 const LONGEST_FRAME: usize = 1024;
 const INNERMOST_FRAMES: usize = 12;
+const LONGEST_COMMAND_SCRIPT: u32 = 12;
 
 /// A frame whose path contains one of these is not in the user's code.
 const LIBRARIES: &[&str] = &[
@@ -100,6 +101,7 @@ static EXCEPTION: LazyLock<Regex> = LazyLock::new(|| {
 static LONE_EXCEPTION: LazyLock<Regex> = LazyLock::new(|| {
     pattern(
         r"(?x-u)^(?:\w+\.)* (?:[A-Z]\w+Error | (?:[A-Z]\w+)?Exception) :\ (?:[\x22'\[/] | [\x20-/:-~]* (?:[A-Za-z]{2}[\ :,.] | [a-z]{4}))
+          | ^(?:\w+\.)* [A-Z]\w+Error :\ [45][0-9]{2}\ (?:Client|Server)\ Error
           | ^[\w/.-]*python[0-9.]*:\ (?:can't\ open\ file | No\ module\ named | Error\ while\ finding)",
     )
 });
@@ -292,6 +294,9 @@ impl Traceback {
             self.raised_in = match frame.function.as_deref() {
                 Some("_bootstrap_inner") => RaisedIn::Thread,
                 Some("_bootstrap") if frame.file.ends_with("process.py") => RaisedIn::Child,
+                Some("<module>") if self.raised_in == RaisedIn::Main && frame.file.contains("-packages") => {
+                    RaisedIn::Import
+                }
                 _ => self.raised_in,
             };
         }
@@ -322,7 +327,8 @@ pub fn frame_in(line: &str) -> Option<UserFrame> {
     FRAME.captures(line).map(|found| frame_of(&found))
 }
 
-fn frame_of(found: &Captures<'_>) -> UserFrame {
+/// From the groups `file`, `line` and `function`.
+pub fn frame_of(found: &Captures<'_>) -> UserFrame {
     UserFrame {
         file: found["file"].to_owned(),
         line: found.name("line").and_then(|line| line.as_str().parse().ok()),
@@ -340,5 +346,8 @@ pub fn is_user_code(frame: &UserFrame) -> bool {
         .rsplit_once("/torch/")
         .is_some_and(|(_, rest)| IN_TORCH.iter().any(|name| rest.starts_with(name)));
     let is_in_library = LIBRARIES.iter().any(|place| frame.file.contains(place));
-    !(is_generated || is_compiled || is_in_torch || is_in_library)
+    // pip writes a script of a few lines for each command of a package.
+    let is_command = frame.file.rsplit_once("/bin/").is_some_and(|(_, name)| !name.contains(['.', '/']))
+        && frame.line <= Some(LONGEST_COMMAND_SCRIPT);
+    !(is_generated || is_compiled || is_in_torch || is_in_library || is_command)
 }

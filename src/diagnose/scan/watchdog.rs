@@ -1,12 +1,16 @@
 //! What torch's NCCL watchdog prints about each rank's collectives after a timeout or an error.
 
 use std::collections::BTreeMap;
+use std::sync::LazyLock;
 
-use regex::Captures;
+use regex::{Captures, Regex};
 
+use super::error_parser::ScannedLine;
 use super::forms::LineForms;
 use super::moving_bar::MovingBar;
-use crate::diagnose::pattern::number;
+use super::traceback;
+use crate::diagnose::pattern::{number, pattern};
+use crate::model::failure::UserFrame;
 
 const MOST_RANKS: usize = 16384;
 const LONGEST_NAME: usize = 64;
@@ -28,6 +32,14 @@ pub static FORMS: LineForms = LineForms::new(&[
           .*ast\ enqueued\ (?:NCCL\ )?work:\ (?<enqueued>[0-9]+),\ last\ completed\ (?:NCCL\ )?work:\ (?<completed>-?[0-9]+)",
     ),
 ]);
+
+pub static GLOO_TIMEOUT: LineForms =
+    LineForms::new(&[("Timed out waiting ", r"Timed out waiting (?<timeout>[0-9]+)ms")]);
+
+/// The flight recorder's stack of the failed call follows the watchdog's line, innermost frame first.
+static STACK_FRAME: LazyLock<Regex> =
+    LazyLock::new(|| pattern(r"^#[0-9]+ (?<function>\S+) from (?<file>.+):(?<line>[0-9]+)$"));
+const STACK_HEADER: &str = "Stack trace of the failed collective:";
 
 /// torch's names for operations, where they differ from the functions' names in more than their case.
 const OPERATIONS: &[(&str, &str)] = &[
@@ -67,6 +79,8 @@ pub struct WatchdogReport {
     /// The name of the group in which a collective failed.
     pub group: Option<String>,
     pub default_group: Option<WorkCounts>,
+    /// Where the user's code made `call`.
+    pub frame: Option<UserFrame>,
 }
 
 impl WatchdogReport {
@@ -92,6 +106,7 @@ impl WatchdogReport {
             group: found.name("failed").and(name("group")).map(str::to_owned),
             default_group: enqueued
                 .map(|enqueued| WorkCounts { enqueued, completed: number(found, "completed") }),
+            frame: None,
         }
     }
 }
@@ -105,13 +120,30 @@ pub struct Watchdogs {
     pub has_merged_lines: bool,
     pub(super) bar: MovingBar,
     last_line: u64,
+    /// The rank whose stack is being printed.
+    stack_of: Option<u32>,
 }
 
 impl Watchdogs {
+    /// Takes every parsed line, without its prefixes and with them.
+    pub(super) fn read_any_line(&mut self, line: ScannedLine<'_>, whole: &str) {
+        self.bar.read(whole);
+        let frame = self.stack_of.and_then(|_| STACK_FRAME.captures(line.text));
+        let Some((rank, found)) = self.stack_of.zip(frame) else {
+            self.stack_of = line.writer.rank.filter(|_| line.text.trim_end().ends_with(STACK_HEADER));
+            return;
+        };
+        if let Some(report) = self.by_global_rank.get_mut(&rank).filter(|report| report.frame.is_none()) {
+            report.frame = Some(traceback::frame_of(&found)).filter(traceback::is_user_code);
+        }
+    }
+
     /// Takes a line with its prefixes. `failure_start` is the line on which the current failure began.
     pub(super) fn read(&mut self, number_of_line: u64, line: &str, failure_start: impl Fn() -> Option<u64>) {
         for piece in line.split(RANK_PREFIX) {
-            let Some(found) = FORMS.matches(piece).next() else { continue };
+            let Some(found) = FORMS.matches(piece).chain(GLOO_TIMEOUT.matches(piece)).next() else {
+                continue;
+            };
             self.forget_before(failure_start().unwrap_or(number_of_line));
             self.last_line = number_of_line;
             self.has_merged_lines |= piece.contains("x across cluster]");
@@ -120,9 +152,9 @@ impl Watchdogs {
             }
             let report = WatchdogReport::of(&found);
             match (piece.split_once("]:").and_then(|(rank, _)| rank.parse().ok()), number(&found, "rank")) {
-                (Some(rank), _) => add(&mut self.by_global_rank, rank, report),
+                (Some(rank), Some(_)) => add(&mut self.by_global_rank, rank, report),
                 (None, Some(rank)) => add(&mut self.by_rank_in_group, rank, report),
-                (None, None) => {}
+                (_, None) => {}
             }
         }
     }
@@ -171,5 +203,6 @@ fn add(reports: &mut BTreeMap<u32, WatchdogReport>, rank: u32, later: WatchdogRe
         report.call = report.call.take().or(later.call);
         report.group = report.group.take().or(later.group);
         report.default_group = report.default_group.take().or(later.default_group);
+        report.frame = report.frame.take().or(later.frame);
     }
 }

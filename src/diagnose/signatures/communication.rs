@@ -6,6 +6,8 @@ use crate::model::finding::Fault;
 pub const NCCL_WARNING: &str = "NCCL WARN";
 /// At `NCCL_DEBUG=INFO`, the network interfaces follow this phrase.
 pub const NCCL_INTERFACES: &str = "NET/Socket : Using";
+/// torch's watchdog prints this before it aborts, after any error of NCCL.
+pub const FAILED_OR_TIMED_OUT: &str = "Some NCCL operations have failed or timed out";
 
 /// The reasons that NCCL gives in a warning, or after "Last error:".
 const NCCL_REASONS: &[SpecialCase] = &[
@@ -163,7 +165,7 @@ pub const COLLECTIVE_TIMEOUT: Signature = Signature {
     heading: "Watchdog caught collective operation timeout",
     patterns: &[
         "Watchdog caught collective operation timeout",
-        "Some NCCL operations have failed or timed out",
+        FAILED_OR_TIMED_OUT,
         "Timed out waiting & operation to complete",
         "failed to pass monitoredBarrier",
         "watchdog got stuck for",
@@ -285,6 +287,13 @@ pub const SIGNATURES: &[&Signature] = &[
                         failed, or use another address",
                 hint: "check that the launcher runs on every node (`srun`), and that the world size equals the \
                        number of processes that start",
+                ..SPECIAL_CASE
+            },
+            SpecialCase {
+                patterns: &["keys: /default_pg/ & //cpu//"],
+                cause: "a rank did not call `init_process_group` in time; the last number of the key in the error \
+                        is the first such rank",
+                hint: "read that rank's log; if it has none, check that the launcher runs on its node",
                 ..SPECIAL_CASE
             },
             SpecialCase {

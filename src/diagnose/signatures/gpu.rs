@@ -54,6 +54,8 @@ pub const GPU_OCCUPIED: Signature = Signature {
         "error: out of memory @ mem_get_info",
         "error: out of memory @ init_process_group",
         "error: out of memory @ modules/module.py in _apply",
+        "Cuda failure & out of memory @ init_process_group",
+        "Failed to CUDA calloc @ init_process_group",
         "cuda runtime error (2) : @ set_device",
         "cuda runtime error (2) : @ in _lazy_init",
         "less than desired GPU memory utilization",
@@ -112,6 +114,14 @@ pub const CUDA_OOM: Signature = Signature {
             cause: "the GPU ran out of memory while the model was moved to it: the model's weights do not fit",
             hint: "load the model in bf16 or quantised, shard it with FSDP or ZeRO-3, or use a larger GPU; a \
                    smaller batch does not help",
+            ..SPECIAL_CASE
+        },
+        SpecialCase {
+            patterns: &["Failed to CUDA calloc", "Cuda failure & out of memory & NCCL"],
+            cause: "the GPU had no memory left for NCCL's own buffers, which NCCL takes when a group or a kind of \
+                    collective is first used",
+            hint: "at the start of a job, another process holds the memory, and `gpulaunch check` shows which; \
+                   later, call `torch.cuda.empty_cache()` before this collective, or lower the batch size",
             ..SPECIAL_CASE
         },
     ],

@@ -6,6 +6,8 @@ use super::signature::{CAUSE, ErrorRole, SPECIAL_CASE, Signature, SpecialCase};
 use crate::model::finding::Fault;
 
 const THREAD_STILL_RUNNING: &str = "terminate called without an active exception";
+/// Python's faulthandler prints the stacks below this.
+const CRASH_STACK: &str = "Fatal Python error: ";
 
 pub const HOST_OOM: Signature = Signature {
     code: "host-oom",
@@ -147,7 +149,7 @@ pub const SIGNATURES: &[&Signature] = &[
         cause: "native code crashed: an extension, a library that torch uses, or torch itself",
         hint: "`PYTHONFAULTHANDLER=1` prints the Python stack at the crash; rebuild extensions against the \
                installed torch",
-        clues: &[THREAD_STILL_RUNNING],
+        clues: &[THREAD_STILL_RUNNING, CRASH_STACK],
         special_cases: &[
             SpecialCase {
                 patterns: &[THREAD_STILL_RUNNING],
@@ -162,6 +164,13 @@ pub const SIGNATURES: &[&Signature] = &[
                     compiled for another CPU",
                 hint: "`PYTHONFAULTHANDLER=1` shows which package; rebuild it on this kind of node, and clear \
                    ~/.cache/torch_extensions",
+                ..SPECIAL_CASE
+            },
+            SpecialCase {
+                patterns: &[CRASH_STACK],
+                cause: "native code crashed: an extension, a library that torch uses, or torch itself",
+                hint: "the first frame below `Current thread` in the log is the call that crashed; if it is in an \
+                       extension, rebuild that against the installed torch",
                 ..SPECIAL_CASE
             },
         ],
@@ -195,6 +204,13 @@ pub const SIGNATURES: &[&Signature] = &[
         cause: "the job reached its time limit",
         hint: "request more time with `--time`, or save a checkpoint on the signal that `#SBATCH \
                --signal=USR1@300` sends, and resume from that checkpoint",
+        special_cases: &[SpecialCase {
+            patterns: &["TERM_RUNLIMIT", "job killed: walltime"],
+            cause: "the job reached its time limit",
+            hint: "request more time (`-l walltime=` in PBS, `-W` in LSF), or save checkpoints and resume from the \
+                   last one",
+            ..SPECIAL_CASE
+        }],
         ..CAUSE
     },
     &Signature {

@@ -152,6 +152,22 @@ pub const SIGNATURES: &[&Signature] = &[
     &EXTENSION_BUILD,
     &LIBRARY_MISMATCH,
     &Signature {
+        code: "extension-not-loaded",
+        heading: "'_OpNamespace' object has no attribute, or Couldn't load custom C++ ops",
+        patterns: &[
+            "'_OpNamespace' & object has no attribute",
+            "Tried to instantiate class & does not exist",
+            "Couldn't load custom C++ ops",
+            "No such operator & ::",
+            "operator & :: & does not exist @ torch/_library/",
+        ],
+        clues: &["Failed to import from", "Failed to load image Python extension"],
+        cause: "a package's compiled extension was not loaded, so its operators are missing: it was built for \
+                another torch or another kind of GPU, or not built at all",
+        hint: "install the build of that package that matches this torch, or rebuild it",
+        ..EXCEPTION
+    },
+    &Signature {
         code: "system-library",
         heading: "version `GLIBCXX_3.4.29' not found, or cannot open shared object file",
         patterns: &[

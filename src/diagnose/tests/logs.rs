@@ -20,9 +20,19 @@ const REAL: &[(&str, &str)] = &[
     ("cuda-in-loader-worker", "cause=cuda-in-fork | at=train.py:17"),
     ("cuda-oom", "cause=cuda-oom | at=train.py:4 | says=4096.00 GiB"),
     ("gc-in-loader-worker", "cause=cuda-garbage-in-fork | says=gc.freeze"),
+    ("gpu-occupied.torchrun", "cause=gpu-occupied | at=one.py:3"),
+    ("gpu-occupied-in-nccl.torchrun", "cause=gpu-occupied | at=one.py:7"),
     ("invalid-ordinal", "cause=invalid-device | at=train.py:3"),
     ("mask-set-in-script", "cause=no-gpu | at=train.py:25"),
     ("nccl-no-interface", "cause=nccl-interface | rank=0 | says=no socket interface found"),
+    ("nccl-no-memory.torchrun", "cause=cuda-oom | says=NCCL's own buffers | omits=gradient checkpointing"),
+    ("nccl-rank-0-tokenizes.torchrun", "cause=collective-timeout | rank=0 | at=train.py:28 | says=48/1000"),
+    ("nccl-rank-1-asserts.torchrun", "cause=device-assert | rank=1 | says=rank 2 failed as a consequence"),
+    (
+        "nccl-rank-1-broadcasts.torchrun",
+        "cause=collective-timeout | rank=none | says=rank 1 called all_reduce 13",
+    ),
+    ("nccl-rank-2-exits.torchrun", "cause=left-early | rank=2 | says=ranks 0-1, 3 failed as a consequence"),
     (
         "nccl-rank-2-asleep.torchrun",
         "cause=collective-timeout | rank=2 | line=8 | collective=Missing all_reduce 12 [0, 1, 2] [0, 1] [2]",
@@ -30,9 +40,18 @@ const REAL: &[(&str, &str)] = &[
     ("nccl-rank-2-killed.torchrun", "cause=killed | rank=2 | omits=ProcessGroupNCCL"),
     (
         "nccl-rank-2-skips-backward.torchrun",
-        "cause=collective-mismatch | rank=2 | collective=Mismatch all_reduce 12 [0, 1, 2] [0, 1] [2]",
+        "cause=collective-mismatch | rank=2 | says=at train.py:17 | collective=Mismatch all_reduce 12 [0, 1, 2] [0, 1] [2]",
+    ),
+    (
+        "nccl-rank-3-asleep-in-grid.torchrun",
+        "cause=collective-timeout | rank=3 | collective=Missing all_reduce 2 [2, 3] [2] [3]",
+    ),
+    (
+        "nccl-warning.torchrun",
+        "cause=nccl-error | says=Failed to initialize any NET plugin | omits=the first `NCCL WARN`",
     ),
     ("port-in-use", "cause=port-in-use | at=train.py:33"),
+    ("repeated-index.torchrun", "cause=invalid-device | says=names a GPU twice"),
     (
         "two-ranks-one-gpu.torchrun",
         "cause=duplicate-gpu | rank=0 | says=on node1 | says=rank 1 failed in the same",

@@ -19,6 +19,8 @@ use crate::model::logged_job::{Diagnosis, LoggedJob, NodeRecord};
 
 /// The nodes of a job start an attempt together, but their clocks can differ.
 const SAME_START: Duration = Duration::from_secs(60);
+/// After a rank has failed, its launcher ends the others within this time.
+const LONGEST_STOP: Duration = Duration::from_secs(120);
 /// torchrun's default, which says nothing about the job.
 const NO_RUN_ID: &str = "none";
 /// How much of the end of stderr is searched for torch's `[rank3]:`.
@@ -185,10 +187,11 @@ fn diagnose_job(runs: &mut [Run], reader: &mut LogReader) -> Option<(usize, Diag
         job = Some(next);
     }
     let logs = runs.iter().map(|run| run.name.clone()).collect();
-    Some((runs.first()?.position, Diagnosis { logs, jobs: vec![job?] }))
+    Some((runs.first()?.position, Diagnosis { logs, jobs: vec![job?], lacks_launcher_output: true }))
 }
 
 fn diagnose_attempt(nodes: &[&NodeAttempt], reader: &mut LogReader) -> Option<LoggedJob> {
+    let last_write = nodes.iter().filter_map(|node| node.last_write).max();
     let mut ranks = Vec::new();
     for node in nodes {
         let first_rank = node.first_rank.or((nodes.len() == 1).then_some(0));
@@ -200,11 +203,10 @@ fn diagnose_attempt(nodes: &[&NodeAttempt], reader: &mut LogReader) -> Option<Lo
             let host = node.record.as_ref().map(|record| record.host.clone());
             let (failed, written) =
                 (files.iter().find_map(time_of_error), files.iter().map(|file| file.written).max());
-            ranks.push((
-                (failed.is_none(), failed, written),
-                LogOrigin { rank, host, is_error_file: false },
-                files,
-            ));
+            let was_outlived =
+                last_write.zip(written.flatten()).is_some_and(|(last, own)| last.since(own) > LONGEST_STOP);
+            let origin = LogOrigin { rank, host, was_outlived, is_error_file: false };
+            ranks.push(((failed.is_none(), failed, written), origin, files));
         }
     }
     // The rank that failed first has usually stopped writing first.

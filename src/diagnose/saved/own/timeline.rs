@@ -130,6 +130,18 @@ impl Timeline {
         }
     }
 
+    /// torchrun restarted after the failure of the last section, and the job then finished. Returns false if the job
+    /// is one of gpulaunch.
+    pub fn finish_after_torchrun_restart(&mut self, restarts: u32) -> bool {
+        if self.state.has_started {
+            return false;
+        }
+        self.job.last.number = restarts.saturating_sub(1);
+        self.restart(Some(restarts), None);
+        self.job.ending = JobEnding::Finished;
+        true
+    }
+
     /// The number of nodes in the last launch line, or 0.
     pub fn nodes(&self) -> u32 {
         self.state.nodes
@@ -137,6 +149,16 @@ impl Timeline {
 
     pub fn into_jobs(mut self) -> Vec<LoggedJob> {
         self.earlier.push(concluded(self.job));
+        // `cat` puts the logs of a job's nodes one after another, and each has the job's failure.
+        let failure =
+            |job: &LoggedJob| job.last.failure.as_ref().and_then(|failure| failure.time.zip(failure.rank));
+        self.earlier.dedup_by(|later, job| {
+            let is_same = self.state.nodes > 1 && failure(job).is_some() && failure(job) == failure(later);
+            if is_same {
+                job.merge(std::mem::take(later));
+            }
+            is_same
+        });
         self.earlier
     }
 
