@@ -1,6 +1,9 @@
 //! The coordinator's state for one attempt, from the start to the conclusion.
 
-use std::collections::{HashMap, HashSet};
+mod conclusion;
+mod losses;
+
+use std::collections::HashMap;
 use std::time::Duration;
 
 use super::config::{CoordinatorConfig, LauncherId};
@@ -11,18 +14,13 @@ use super::roster::{Roster, Standing};
 use super::signals::SignalReports;
 use super::snapshots::{SnapshotCollector, SnapshotSource};
 use super::start::{RankAssignment, StartedLaunchers};
-use crate::cluster::findings::{self, Loss, LostLauncher};
+use crate::cluster::findings::LostLauncher;
 use crate::cluster::protocol::message::{FirstFailure, Start, StopCause, ToClient, ToCoordinator};
-use crate::cluster::transport::session::RECONNECT_TIMEOUT;
-use crate::model::attempt::{AttemptResults, Conclusion, Decision};
-use crate::model::finding::{Finding, Severity};
+use crate::model::attempt::{AttemptResults, Decision};
+use crate::model::finding::Finding;
 use crate::model::health::GpuEvent;
 use crate::model::outcome::{Ending, Outcome, RankEnd};
-use crate::monitor::progress::{StallDetector, has_timed_out};
-use crate::text::{listed, numbered};
-
-/// When a launcher dies, ranks on other nodes may fail this long before its death is detected.
-const DEATH_DETECTED_WITHIN: Duration = RECONNECT_TIMEOUT.saturating_add(Duration::from_secs(1));
+use crate::monitor::progress::StallDetector;
 
 pub enum AfterAttempt {
     /// With the launchers that had workers and are lost.
@@ -215,107 +213,6 @@ impl CoordinatedAttempt {
         }
     }
 
-    pub fn set_reachable(&mut self, ids: &[LauncherId], is_reachable: bool) {
-        for index in ids.iter().filter_map(|id| self.indices.get(id).copied()).collect::<Vec<_>>() {
-            self.update(index, |participant| participant.is_reachable = is_reachable);
-        }
-    }
-
-    /// Whether a restart would follow if the workers were stopped now.
-    pub fn can_restart(&self, config: &CoordinatorConfig) -> bool {
-        self.restarts() < config.plan.recovery.max_restarts && !self.is_stopping && !self.is_finishing()
-    }
-
-    /// Stops all workers, so that the job can restart without this launcher.
-    pub fn let_leave(&mut self, id: &LauncherId, now: Duration, outbox: &mut Outbox) {
-        let Some(participant) = self.indices.get(id).map(|index| &mut self.participants[*index]) else {
-            return;
-        };
-        let is_new = !std::mem::replace(&mut participant.is_leaving, true);
-        let RankAssignment { name, host, .. } = participant.assignment.clone();
-        let has_other_cause =
-            self.cause.is_some_and(|(ending, _)| ending != Ending::Resized) && !self.is_eviction();
-        if is_new && !has_other_cause && !self.is_deciding {
-            self.lost_causes.push(LostLauncher { name, host, loss: Loss::Terminated });
-            self.fail_by_loss(now, outbox);
-        }
-    }
-
-    /// Whether the attempt is ending only because launchers got SIGTERM.
-    fn is_eviction(&self) -> bool {
-        !self.lost_causes.is_empty() && self.lost_causes.iter().all(|lost| lost.loss == Loss::Terminated)
-    }
-
-    /// Only the launchers that had workers come with a [`LostLauncher`].
-    pub fn lose(
-        &mut self,
-        launchers: Vec<(LauncherId, Option<LostLauncher>)>,
-        now: Duration,
-        outbox: &mut Outbox,
-    ) {
-        let mut had_workers = false;
-        for (id, lost) in launchers {
-            self.planned_growth.retain(|(new, _)| *new != id);
-            let Some(&index) = self.indices.get(&id) else { continue };
-            self.update(index, |participant| (participant.is_reachable, participant.is_lost) = (false, true));
-            if outbox.ended_sessions.contains(&id) {
-                self.indices.remove(&id);
-            }
-            let Some(lost) = lost else { continue };
-            if !self.participants[index].has_ended {
-                had_workers = true;
-                self.lost_causes.extend(self.is_the_cause(lost.loss, now).then(|| lost.clone()));
-            }
-            self.lost.push(lost);
-        }
-        if had_workers {
-            self.fail_by_loss(now, outbox);
-        }
-    }
-
-    fn fail_by_loss(&mut self, now: Duration, outbox: &mut Outbox) {
-        if let Some((ending @ Ending::Resized, _)) = &mut self.cause {
-            *ending = Ending::Elsewhere;
-        }
-        self.fail(Ending::Elsewhere, None, now, outbox);
-    }
-
-    /// Whether a launcher that is lost now explains the end of the attempt. Only a death is detected at once.
-    fn is_the_cause(&self, loss: Loss, now: Duration) -> bool {
-        match self.cause {
-            None | Some((Ending::Resized, _)) => true,
-            Some((Ending::RankFailed | Ending::Elsewhere, since)) => {
-                loss != Loss::Died || now.saturating_sub(since) <= DEATH_DETECTED_WITHIN
-            }
-            Some(_) => false,
-        }
-    }
-
-    fn restarts(&self) -> u32 {
-        self.spare_start.summary.attempt.restarts
-    }
-
-    /// Whether the attempt can only be concluded when the silent launchers have returned or are lost. A restart
-    /// must not begin while they may still have workers.
-    fn waits_for_silent_launchers(&self, config: &CoordinatorConfig) -> bool {
-        let has_restart_left = self.restarts() < config.plan.recovery.max_restarts;
-        let may_restart = self.cause.is_some_and(|(ending, _)| has_restart_left || ending == Ending::Resized);
-        (may_restart || !self.has_results)
-            && !self.is_stopping
-            && !self.is_deciding
-            && self.participants.iter().any(Participant::is_silent)
-    }
-
-    /// Whether launchers that have been unreachable for `--node-timeout` now count as lost.
-    pub fn may_give_up_launchers(&self, config: &CoordinatorConfig) -> bool {
-        if self.awaited == 0 {
-            return self.waits_for_silent_launchers(config);
-        }
-        let running = self.participants.iter().filter(|participant| participant.is_awaited());
-        config.plan.recovery.gives_up_nodes(self.restarts())
-            && has_timed_out(running.map(|participant| participant.idleness))
-    }
-
     /// After a signal that stops the job, no `Stop` is sent, because it could interrupt the saving of a
     /// checkpoint.
     fn fail(
@@ -427,81 +324,5 @@ impl CoordinatedAttempt {
             outbox.send(config.own_id, ToClient::Decide(results));
         }
         self.decision.take().map(|decision| self.conclude(decision, config, outbox))
-    }
-
-    fn errors(&self) -> Vec<Finding> {
-        findings::lost(&self.lost_causes).into_iter().chain(self.launcher_error.clone()).collect()
-    }
-
-    fn ending(&self) -> Ending {
-        let has_finished = |end: &RankEnd| end.status.is_success() && end.stopped.is_none();
-        match self.cause {
-            // The workers had finished before they could be stopped.
-            Some((Ending::Resized, _)) if !self.lacks_launcher() && self.ranks.iter().all(has_finished) => {
-                Ending::Finished
-            }
-            cause => cause.map_or(Ending::Finished, |(ending, _)| ending),
-        }
-    }
-
-    fn lacks_launcher(&self) -> bool {
-        self.participants
-            .iter()
-            .any(|one| one.is_silent() || (one.has_left && !one.is_spare && !one.is_leaving))
-    }
-
-    /// Names the ranks that are absent from the outcome, unless an error already names their launcher.
-    fn results_missing(&self) -> Option<Finding> {
-        let lost: HashSet<_> = self.lost_causes.iter().map(|lost| &lost.name).collect();
-        let running = self.participants.iter().filter(|participant| !participant.has_ended);
-        let missing: Vec<_> =
-            running.map(|one| &one.assignment).filter(|one| !lost.contains(&one.name)).collect();
-        (!missing.is_empty()).then(|| {
-            let ranks = numbered("rank", missing.iter().flat_map(|assignment| assignment.ranks.clone()));
-            let whose = format!("{ranks} on {}", listed(missing.iter().map(|assignment| &assignment.name)));
-            findings::results_missing(
-                Severity::Warning,
-                &whose,
-                "the coordinator lost contact with the launcher there",
-            )
-        })
-    }
-
-    fn conclude(
-        &self,
-        mut decision: Box<Decision>,
-        config: &CoordinatorConfig,
-        outbox: &mut Outbox,
-    ) -> AfterAttempt {
-        let ending = self.ending();
-        // A signal can arrive, or a launcher can be lost, while the decision is being made.
-        decision.restart &= !self.is_stopping && !self.lacks_launcher();
-        let rank = decision.failure.as_ref().and_then(|failure| failure.rank);
-        let has_failed_rank = |participant: &&Participant| {
-            rank.is_some_and(|rank| participant.assignment.ranks.contains(&rank))
-        };
-        let failed_launcher = self
-            .participants
-            .iter()
-            .find(has_failed_rank)
-            .filter(|participant| participant.can_report_failure());
-        let reporter = failed_launcher.map_or(config.own_id, |participant| participant.assignment.id);
-        let missing = self.results_missing();
-        for Participant { assignment: RankAssignment { id, .. }, has_ended, .. } in self.present() {
-            let reports = *id == reporter;
-            let ranks = if reports || *id == config.own_id { self.ranks.clone() } else { Vec::new() };
-            let outcome = Outcome { ending, ranks };
-            let conclusion = Conclusion {
-                outcome,
-                decision: decision.clone(),
-                errors: self.errors().into_iter().chain(missing.clone().filter(|_| *has_ended)).collect(),
-                prints_failure: reports,
-                notifies: reports,
-                lost_hosts: self.lost_causes.iter().map(|lost| lost.host.clone()).collect(),
-                job_continues: false,
-            };
-            outbox.send(*id, ToClient::Conclusion(conclusion));
-        }
-        if decision.restart { AfterAttempt::Restart(self.lost.clone()) } else { AfterAttempt::JobOver }
     }
 }
