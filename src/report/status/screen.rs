@@ -1,5 +1,7 @@
 //! Fits text to a terminal.
 
+use unicode_width::UnicodeWidthStr;
+
 use crate::report::without_colour;
 use crate::text::count;
 
@@ -49,8 +51,9 @@ pub fn frame(text: &str, screen: Screen) -> String {
     frame
 }
 
+/// In columns. A Chinese or Japanese character takes two.
 pub(super) fn length(text: &str) -> usize {
-    text.chars().count()
+    text.width()
 }
 
 /// `text` has no colour.
@@ -58,5 +61,22 @@ pub(super) fn cut(text: &str, width: usize) -> String {
     if length(text) <= width {
         return text.to_owned();
     }
-    text.chars().take(width.saturating_sub(ELLIPSIS.len())).chain(ELLIPSIS.chars()).take(width).collect()
+    let ellipsis = &ELLIPSIS[..width.min(ELLIPSIS.len())];
+    let starts = text.char_indices().map(|(end, _)| &text[..end]);
+    let start = starts.take_while(|start| length(start) + ellipsis.len() <= width).last();
+    [start.unwrap_or_default(), ellipsis].concat()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn wide_characters_take_two_columns() {
+        assert_eq!(Screen { columns: 4, rows: 9 }.rows_for("学習中\n"), 2);
+        assert_eq!(
+            [cut("学習の途中", 8), cut("学習の途中", 10), cut("train.py", 2)],
+            ["学習...", "学習の途中", ".."]
+        );
+    }
 }

@@ -122,7 +122,7 @@ fn cells(column: &Column, rows: &[TableRow<'_>]) -> Option<Vec<String>> {
         values.iter().map(|value| cut(&printable(value.as_deref().unwrap_or(UNKNOWN)), LONGEST_CELL));
     let texts: Vec<_> = [column.heading.to_owned()].into_iter().chain(values).collect();
     let width = texts.iter().map(|text| length(text)).max()?;
-    Some(texts.iter().map(|text| format!("{text:width$}")).collect())
+    Some(texts.iter().map(|text| format!("{text}{}", " ".repeat(width - length(text)))).collect())
 }
 
 fn rows<'a>(view: &'a JobView<'_>, max_rows: usize) -> Vec<TableRow<'a>> {
