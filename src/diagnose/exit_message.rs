@@ -21,7 +21,8 @@ pub struct ExitMessage {
     pub status: Option<Status>,
     /// It is one line of a summary, such as torchrun's.
     pub is_row: bool,
-    pub is_from_shell: bool,
+    /// It is the line in which a shell or faulthandler describes a fatal signal, such as "Killed".
+    pub is_signal_notice: bool,
     /// It is the line that torchrun prints before it restarts its workers or gives up.
     pub is_from_torchrun: bool,
 }
@@ -139,10 +140,10 @@ impl ExitMessage {
             let compile = || pattern(&form.replace(SIGNAL, &crate::text::join(signal_descriptions(), "|")));
             compiled.get_or_init(compile).captures(line)
         })?;
-        let is_from_shell = found.name("fatal").is_some();
+        let is_signal_notice = found.name("fatal").is_some();
         let status = status(&found);
         let is_stop = matches!(status, Some(Status::Signal(libc::SIGTERM | libc::SIGHUP)));
-        if is_from_shell && is_stop && !may_be_the_job(&line[found.get_match().end()..]) {
+        if is_signal_notice && is_stop && !may_be_the_job(&line[found.get_match().end()..]) {
             return None;
         }
         Some(Self {
@@ -152,7 +153,7 @@ impl ExitMessage {
             task: number(&found, "task"),
             has_more_tasks: found.name("more").is_some(),
             status,
-            is_from_shell,
+            is_signal_notice,
             is_from_torchrun: found.name("torchrun").is_some(),
             is_row: found.name("row").is_some(),
         })

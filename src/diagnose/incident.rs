@@ -7,7 +7,7 @@ use super::signatures::{
     CHILD_DIED, COLLECTIVE_TIMEOUT, ErrorRole, FAILED_OR_TIMED_OUT, HOST_OOM, LOADER_WORKER_DIED, Signature,
     WORKER_FAILED,
 };
-use super::writer::{LineLabel, WriterId};
+use super::writer::WriterId;
 use crate::model::failure::UserFrame;
 use crate::model::outcome::Status;
 
@@ -100,15 +100,14 @@ pub struct Incident {
 impl Incident {
     pub fn of_exit(line: u64, exit_message: ExitMessage, last_lines: Vec<String>) -> Self {
         let signature = exit_message.signal().and_then(Signature::of_signal);
-        let label = exit_message.task.map(LineLabel::Task);
         // A shell also prints "Terminated" when a healthy script ends one of its background jobs.
         let may_be_harmless =
-            exit_message.is_from_shell && signature.is_some_and(|known| known.role == ErrorRole::Stopped);
+            exit_message.is_signal_notice && signature.is_some_and(|known| known.role == ErrorRole::Stopped);
         Self {
             line,
             error_line: line,
             text_line: line,
-            writer: WriterId { rank: exit_message.rank, label, pid: None },
+            writer: WriterId { rank: exit_message.rank, task: exit_message.task, ..WriterId::default() },
             fatality: if may_be_harmless { Fatality::Logged } else { Fatality::Likely },
             signature,
             exit: Some(exit_message),
@@ -289,17 +288,8 @@ pub struct RootCause<'a> {
 
 /// `incidents` are in the order of their logs.
 pub fn root_cause(incidents: &[Incident]) -> Option<RootCause<'_>> {
-    root_cause_except(incidents, |_| false)
-}
-
-/// `was_survived` is true for the incidents that are known not to be the cause.
-pub fn root_cause_except(
-    incidents: &[Incident],
-    was_survived: impl Fn(&Incident) -> bool,
-) -> Option<RootCause<'_>> {
-    let can_be_cause =
-        |incident: &&Incident| incident.fatality < Fatality::Harmless && !was_survived(incident);
-    let candidates = Vec::from_iter(incidents.iter().filter(can_be_cause));
+    let candidates =
+        Vec::from_iter(incidents.iter().filter(|incident| incident.fatality < Fatality::Harmless));
     let priorities = candidates.chunk_by(|a, b| a.log == b.log).flat_map(|log| {
         let elsewhere = Vec::from_iter(candidates.iter().copied().filter(|other| other.log != log[0].log));
         log.iter()

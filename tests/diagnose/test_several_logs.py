@@ -107,10 +107,10 @@ def test_only_the_last_attempt_decides(box):
     assert (report["failure"], attempts) == (None, [(9, 1), (10, None)])
 
 
-def test_an_exception_was_survived_if_the_other_ranks_went_on(box):
+def test_an_exception_was_survived_if_the_job_finished_much_later(box):
     caught = traceback("KeyError: 1").replace("<module>", "load")
     write_run(box, "job_aaaaaaaa", 1000, {"attempt_0/1/stderr.log": caught, "attempt_0/0/stdout.log": ""})
-    for text, written, rank in [("step 1\n", 1006, 1), ("step 9\n", 2000, None), (HEALTHY, 1006, None)]:
+    for text, written, rank in [("waiting\n", 2000, 1), (HEALTHY, 1006, 1), (HEALTHY, 2000, None)]:
         os.utime(box.write("logs/job_aaaaaaaa/attempt_0/0/stdout.log", text), (written, written))
         assert blamed(diagnosed(box, "logs")) == [(["logs/job_aaaaaaaa"], rank)]
     assert "diagnose the launcher's output" in box.run("diagnose", "logs").stdout

@@ -6,12 +6,11 @@ mod processes;
 mod timeout;
 
 use self::numbering::Numbering;
-use super::incident::{Fatality, Incident, RaisedIn, root_cause_except};
+use super::incident::{Fatality, Incident, RaisedIn, root_cause};
 use super::others::kind_of;
 use super::quote::shortened;
-use super::scan::{AfterFailure, Scan};
+use super::scan::Scan;
 use super::signatures::{ErrorRole, OPTION_AS_COMMAND, SEVERAL_LAUNCHERS};
-use crate::model::collective::CollectiveProblem;
 use crate::model::failure::Failure;
 
 /// An error that was logged at most this many lines before a traceback may be its reason.
@@ -30,7 +29,7 @@ pub struct LogOrigin {
     pub host: Option<String>,
     /// It is the file of torch's `@record`, so its exception ended the worker.
     pub is_error_file: bool,
-    /// Other ranks still wrote long after this rank's last line.
+    /// The job still wrote other files long after this file's last line.
     pub was_outlived: bool,
 }
 
@@ -69,8 +68,9 @@ impl JobLogs {
     /// The failure, and the index of the log that shows it.
     pub fn diagnose(&self) -> Option<(usize, Failure)> {
         let was_survived = |error: &Incident| {
-            let has_gone_on = self.has_finished || self.origins[error.log].was_outlived;
-            error.fatality == Fatality::Harmless || (is_possibly_caught(error) && has_gone_on)
+            let was_caught = error.is_own_error() && error.fatality > Fatality::Likely;
+            error.fatality == Fatality::Harmless
+                || (was_caught && self.has_finished && self.origins[error.log].was_outlived)
         };
         if !self.scan.incidents.is_empty() && self.scan.incidents.iter().all(was_survived) {
             return None;
@@ -89,18 +89,7 @@ impl JobLogs {
 /// The failure, and the log of its incident if it has one.
 fn diagnose(scan: &Scan) -> Option<(Option<usize>, Failure)> {
     let joining = scan.joining.as_ref().filter(|joining| joining.is_stuck());
-    let numbering = Numbering::of(scan);
-    // A rank that went on to wait for another rank has survived what it printed before.
-    let timeouts = timeout::timeouts(scan, &numbering);
-    let has_awaited_rank = timeouts.awaited().is_some_and(|found| {
-        found.problem == CollectiveProblem::Missing
-            && found.rank().is_some_and(|rank| !timeouts.has_timed_out(rank))
-    });
-    let was_survived = |error: &Incident| {
-        let has_waited = || numbering.rank_of(error).is_some_and(|rank| timeouts.has_timed_out(rank));
-        has_awaited_rank && is_possibly_caught(error) && !error.stack.is_empty() && has_waited()
-    };
-    let Some(mut root_cause) = root_cause_except(&scan.incidents, was_survived) else {
+    let Some(mut root_cause) = root_cause(&scan.incidents) else {
         let mut failure = Failure { log_line: Some(joining?.line), ..Failure::default() };
         failure.blame_joining(joining?);
         return Some((None, failure));
@@ -108,6 +97,7 @@ fn diagnose(scan: &Scan) -> Option<(Option<usize>, Failure)> {
     root_cause.incident = cleanest_copy(root_cause.incident, scan);
     root_cause.explanation = cleanest_copy(root_cause.explanation, scan);
     let first_error = root_cause.incident;
+    let numbering = Numbering::of(scan);
     let mut failure = Failure::of(root_cause, scan, false);
     (failure.log_line, failure.status) = (Some(first_error.text_line), first_error.status());
     failure.name_processes(root_cause, scan, &numbering);
@@ -145,10 +135,6 @@ fn cleanest_copy<'a>(error: &'a Incident, scan: &'a Scan) -> &'a Incident {
     };
     let mut copies = scan.incidents.iter().filter(|_| !error.has_one_writer && !error.stack.is_empty());
     copies.find(is_cleaner).unwrap_or(error)
-}
-
-fn is_possibly_caught(error: &Incident) -> bool {
-    error.is_own_error() && error.fatality > Fatality::Likely
 }
 
 /// A different exception that was printed shortly before `error`. Libraries log an error and then try another way.
@@ -189,12 +175,9 @@ fn notes(first_error: &Incident, scan: &Scan) -> Vec<String> {
             "srun let the other tasks keep waiting for the task that had failed: add `--kill-on-bad-exit`";
         notes.push(note.to_owned());
     }
-    let after = match scan.after_failure {
-        AfterFailure::Nothing => None,
-        AfterFailure::Progress => Some("the log continues after this failure"),
-        AfterFailure::Restart(_) => Some("the log continues with a restart by torchrun after this failure"),
-    };
-    notes.extend(after.map(|after| format!("{after}, and shows no later failure")));
+    if scan.has_continued {
+        notes.push("the log continues after this failure, and shows no later failure".to_owned());
+    }
     notes
 }
 

@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 use crate::diagnose::exit_message::ExitMessage;
 use crate::diagnose::incident::Incident;
 use crate::diagnose::scan::Scan;
-use crate::diagnose::writer::LineLabel;
 
 /// Ray names the process of a dead actor in a line that starts like this.
 const ACTOR_PID: &str = "pid: ";
@@ -22,12 +21,8 @@ pub struct Numbering<'a> {
 
 impl<'a> Numbering<'a> {
     pub fn of(scan: &'a Scan) -> Self {
-        let tasks = || {
-            scan.incidents.iter().filter_map(|incident| match incident.writer.label? {
-                LineLabel::Task(task) => Some((task, incident.writer.rank)),
-                LineLabel::LocalRank(_) => None,
-            })
-        };
+        let tasks =
+            || scan.incidents.iter().filter_map(|found| Some((found.writer.task?, found.writer.rank)));
         let has_launcher = scan.logged_ranks.has_launcher
             || scan.exits().any(|exit| exit.local_rank.is_some())
             || tasks().any(|(task, rank)| rank.is_some_and(|rank| rank != task));
@@ -44,16 +39,21 @@ impl<'a> Numbering<'a> {
 
     pub fn rank_of(&self, incident: &Incident) -> Option<u32> {
         // A process that crashes prints that itself, so its prefix or its file can show its rank.
-        if let Some(exit) = incident.exit.as_ref().filter(|exit| !exit.is_from_shell) {
+        if let Some(exit) = incident.exit.as_ref().filter(|exit| !exit.is_signal_notice) {
             return self.rank_of_exit(exit);
         }
         let actor =
             || incident.text.lines().find_map(|line| line.trim().strip_prefix(ACTOR_PID)?.parse().ok());
         let by_pid = || self.scan.logged_ranks.rank_of(actor().or(incident.writer.pid)?);
-        incident.writer.rank.or_else(by_pid).or_else(|| match incident.writer.label? {
-            LineLabel::Task(task) => (!self.has_launcher).then_some(task),
-            LineLabel::LocalRank(local_rank) => (!self.is_multi_node).then_some(local_rank),
+        incident.writer.rank.or_else(by_pid).or(match incident.writer.local_rank {
+            Some(local_rank) => (!self.is_multi_node).then_some(local_rank),
+            None => incident.writer.task.filter(|_| !self.has_launcher),
         })
+    }
+
+    /// The ranks that printed the error.
+    pub fn ranks_of(&self, error: &Incident) -> impl Iterator<Item = u32> + use<> {
+        self.rank_of(error).into_iter().chain(error.copied_by.clone())
     }
 
     fn rank_of_exit(&self, exit: &ExitMessage) -> Option<u32> {
@@ -74,15 +74,13 @@ impl<'a> Numbering<'a> {
 
     /// What the log does say about a process whose rank is unknown.
     pub fn note_on(incident: &Incident) -> Option<String> {
-        let local_rank = incident.exit.as_ref().and_then(|exit| exit.local_rank).map(LineLabel::LocalRank);
-        match local_rank.or(incident.writer.label)? {
-            LineLabel::LocalRank(rank) => {
-                Some(format!("it was local rank {rank} of its node; the log does not show its global rank"))
-            }
-            LineLabel::Task(0) => None,
-            LineLabel::Task(task) => {
-                Some(format!("it was task {task}, which is not a rank if each task starts several workers"))
-            }
+        let of_exit = incident.exit.as_ref().and_then(|exit| exit.local_rank);
+        if let Some(rank) = of_exit.or(incident.writer.local_rank) {
+            return Some(format!(
+                "it was local rank {rank} of its node; the log does not show its global rank"
+            ));
         }
+        let task = incident.writer.task.filter(|task| *task > 0)?;
+        Some(format!("it was task {task}, which is not a rank if each task starts several workers"))
     }
 }

@@ -8,7 +8,7 @@ use super::timeout::timeouts;
 use crate::diagnose::incident::{Fatality, Incident, Priority, RaisedIn, RootCause};
 use crate::diagnose::others::{copies_without_rank, kind_of, second_error};
 use crate::diagnose::scan::Scan;
-use crate::diagnose::signatures::{CHILD_DIED, ErrorRole, LEFT_EARLY};
+use crate::diagnose::signatures::{CHILD_DIED, COLLECTIVE_MISMATCH, ErrorRole, LEFT_EARLY};
 use crate::model::failure::Failure;
 
 impl Failure {
@@ -21,29 +21,21 @@ impl Failure {
     ) {
         let first_error = root_cause.incident;
         let waiters = Waiters::of(scan, numbering);
-        let is_first_to_fail =
-            root_cause.priority <= Priority::PossiblyFatal || first_error.raised_in == RaisedIn::Shell;
-        // An error without a rank prefix most likely belongs to the first process that the launcher reported as
-        // failed.
-        let first_exit = match first_error.exit {
-            Some(_) => Some(first_error),
-            None => scan.incidents.iter().find(|other| other.exit.is_some() && is_first_to_fail),
-        };
-        let first_exit = first_exit.filter(|exit| first_error.exit.is_some() || !waiters.may_include(exit));
+        let exit = likely_exit(root_cause, scan, &waiters);
         let is_unsure =
             |exit: &&Incident| numbering.rank_of(first_error).is_none() && has_rival(first_error, exit, scan);
-        if let Some(rank) = first_exit.filter(is_unsure).and_then(|exit| numbering.rank_of(exit)) {
+        if let Some(rank) = exit.filter(is_unsure).and_then(|exit| numbering.rank_of(exit)) {
             self.notes
                 .push(format!("rank {rank} exited first, but the log does not show which error it printed"));
         }
-        let first_exit = first_exit.filter(|exit| !is_unsure(exit));
+        let first_exit = exit.filter(|exit| !is_unsure(exit));
+        // A rank that waits can have printed an error before. It cannot have been killed.
+        let is_killed = first_error.exit.is_some() && first_error.role().is_own();
         self.rank = (scan.logged_ranks.dead_rank.filter(|_| first_error.is(&CHILD_DIED)))
             .or_else(|| numbering.rank_of(first_error))
             .or_else(|| numbering.rank_of(first_exit?))
             .or_else(|| rank_of_copy(first_error, scan, numbering))
-            .or_else(|| {
-                waiters.only_other_rank().filter(|_| waiters.knows_size && first_error.role().is_own())
-            });
+            .or_else(|| waiters.only_other_rank().filter(|_| waiters.knows_size && is_killed));
         if first_error.role() == ErrorRole::ConnectionLost {
             self.blame_lost_rank(&waiters, scan);
         }
@@ -68,8 +60,13 @@ impl Failure {
         let Some(rank) = waiters.only_other_rank().filter(|rank| !scan.ranks.contains_key(rank)) else {
             return;
         };
-        let has_summary = waiters.ranks.iter().all(|rank| scan.ranks.contains_key(rank));
-        if has_summary && scan.logged_ranks.lists_stopped_workers() {
+        // torchrun lists only the ranks of its own node. Those have consecutive numbers.
+        let is_on_listed_node = scan.ranks.iter().any(|(&listed, exit)| {
+            exit.local_rank
+                .is_some_and(|local_rank| (listed.saturating_sub(local_rank)..listed).contains(&rank))
+        });
+        let lists_all_waiters = waiters.ranks.iter().all(|rank| scan.ranks.contains_key(rank));
+        if is_on_listed_node && lists_all_waiters && scan.logged_ranks.lists_stopped_workers() {
             self.set_cause(&LEFT_EARLY);
             self.rank = Some(rank);
             self.notes.push(format!(
@@ -87,10 +84,11 @@ impl Failure {
     fn list_others(&mut self, first_error: &Incident, scan: &Scan, numbering: &Numbering<'_>) {
         let blamed = self.rank;
         if blamed.is_some() && first_error.writer.rank.is_none() {
-            let without_rank = errors(scan).filter(|other| numbering.rank_of(other).is_none());
+            let without_rank = scan.errors().filter(|other| numbering.rank_of(other).is_none());
             self.notes.extend(copies_without_rank(without_rank, first_error));
         }
-        let of_others = errors(scan)
+        let of_others = scan
+            .errors()
             .flat_map(|other| {
                 let copies = other.copied_by.iter().copied().map(Some);
                 [numbering.rank_of(other)].into_iter().chain(copies).map(move |rank| (rank, other))
@@ -130,8 +128,7 @@ struct Waiters<'a> {
 
 impl<'a> Waiters<'a> {
     fn of(scan: &'a Scan, numbering: &'a Numbering<'a>) -> Self {
-        let waits = || errors(scan).filter(|error| error.is_from_waiting());
-        let ranks_of = |error: &Incident| numbering.rank_of(error).into_iter().chain(error.copied_by.clone());
+        let waits = || scan.errors().filter(|error| error.is_from_waiting());
         let size = timeouts(scan, numbering).size();
         // An abort repeats the watchdog's error without its prefix.
         let has_no_rank = |error: &&Incident| {
@@ -139,7 +136,7 @@ impl<'a> Waiters<'a> {
         };
         Self {
             numbering,
-            ranks: waits().flat_map(ranks_of).collect(),
+            ranks: waits().flat_map(|error| numbering.ranks_of(error)).collect(),
             without_rank: waits().find(has_no_rank).map(|error| error.line),
             size,
             knows_size: scan.logged_ranks.least_size() == size,
@@ -157,15 +154,25 @@ impl<'a> Waiters<'a> {
     }
 }
 
-fn errors(scan: &Scan) -> impl Iterator<Item = &Incident> + Clone {
-    scan.incidents.iter().filter(|error| error.exit.is_none() && error.fatality < Fatality::Harmless)
+/// The exit of the process that printed the root cause. For an error without a rank prefix, that is most likely the
+/// first process that the launcher reported as failed.
+fn likely_exit<'a>(root_cause: RootCause<'a>, scan: &'a Scan, waiters: &Waiters<'_>) -> Option<&'a Incident> {
+    let error = root_cause.incident;
+    if error.exit.is_some() {
+        return Some(error);
+    }
+    let is_first_to_fail =
+        root_cause.priority <= Priority::PossiblyFatal || error.raised_in == RaisedIn::Shell;
+    // The rank that notices a mismatch is often not the one that differs.
+    let exit = scan.incidents.iter().find(|other| other.exit.is_some())?;
+    (is_first_to_fail && !error.is(&COLLECTIVE_MISMATCH) && !waiters.may_include(exit)).then_some(exit)
 }
 
 /// The rank of another line about the same error or the same crash. wandb and an abort print an error again without
 /// its prefix, and a launcher reports the crash that faulthandler has printed.
 fn rank_of_copy(error: &Incident, scan: &Scan, numbering: &Numbering<'_>) -> Option<u32> {
     let is_copy = |other: &&Incident| match &error.exit {
-        Some(exit) => exit.is_from_shell && other.status() == exit.status && other.line > error.line,
+        Some(exit) => exit.is_signal_notice && other.status() == exit.status && other.line > error.line,
         None => !error.message().is_empty() && other.headline().ends_with(error.message()),
     };
     scan.incidents.iter().filter(is_copy).find_map(|copy| numbering.rank_of(copy))

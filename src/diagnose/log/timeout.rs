@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::awaited::{Awaited, Timeouts};
 use super::numbering::Numbering;
-use crate::diagnose::incident::{Fatality, Incident};
+use crate::diagnose::incident::Incident;
 use crate::diagnose::scan::{Joining, Scan, WatchdogReport, WatchedCall};
 use crate::diagnose::signatures::{
     COLLECTIVE_MISMATCH, COLLECTIVE_TIMEOUT, ErrorRole, NCCL_ERROR, STUCK_JOINING,
@@ -123,26 +123,28 @@ impl Failure {
 }
 
 pub(super) fn timeouts<'a>(scan: &'a Scan, numbering: &Numbering<'_>) -> Timeouts<'a> {
-    let errors =
-        || scan.incidents.iter().filter(|error| error.exit.is_none() && error.fatality < Fatality::Harmless);
     let has_waited = |error: &&Incident| {
         error.is(&COLLECTIVE_TIMEOUT) && !STUCK.iter().any(|words| error.text.contains(words))
     };
     // A rank that comes late to the call that timed out also finds the connection closed, but in that same call.
-    let with_frame = || errors().filter(|error| error.frame.is_some());
+    let with_frame = || scan.errors().filter(|error| error.frame.is_some());
     let calls = Vec::from_iter(with_frame().filter(has_waited).map(|error| (&error.frame, &error.stack)));
     let has_waited_elsewhere = |error: &&Incident| {
         error.role() == ErrorRole::ConnectionLost
             && !calls.is_empty()
             && !calls.contains(&(&error.frame, &error.stack))
     };
-    let ranks_of = |error: &'a Incident| numbering.rank_of(error).into_iter().chain(error.copied_by.clone());
+    let ranks_of = |error| numbering.ranks_of(error);
     Timeouts {
         reports: scan.watchdogs.reports(),
-        timed_out: errors().filter(has_waited).flat_map(ranks_of).collect(),
+        timed_out: scan.errors().filter(has_waited).flat_map(ranks_of).collect(),
         waited_elsewhere: with_frame().filter(has_waited_elsewhere).flat_map(ranks_of).collect(),
         logged_ranks: &scan.logged_ranks,
-        highest_rank: errors().filter_map(|error| error.writer.rank).chain(scan.ranks.keys().copied()).max(),
+        highest_rank: scan
+            .errors()
+            .filter_map(|error| error.writer.rank)
+            .chain(scan.ranks.keys().copied())
+            .max(),
         has_merged_lines: scan.watchdogs.has_merged_lines,
     }
 }

@@ -11,7 +11,7 @@ pub use self::decode::can_be_log;
 pub use self::own::MOST_KEPT;
 use self::own::{Sections, explains_stop};
 use super::log::{self, JobLogs, LogOrigin};
-use super::scan::{AfterFailure, Scan};
+use super::scan::Scan;
 use crate::model::failure::Failure;
 use crate::model::history::Timestamp;
 use crate::model::logged_job::{Diagnosis, FailureBasis, JobEnding, LoggedAttempt, LoggedJob};
@@ -43,14 +43,8 @@ impl SavedLog {
         let mut sections = Sections::new(decoding.text(input)?);
         let mut first_line = 1;
         let scan = loop {
-            let mut scan = Scan::of_log(&mut sections)?;
+            let scan = Scan::of_log(&mut sections)?;
             sections.timeline.end_section(log::failure(&scan).map(|found| moved_to(first_line, found)));
-            if let AfterFailure::Restart(restarts) = scan.after_failure
-                && scan.has_finished
-                && sections.timeline.finish_after_torchrun_restart(restarts)
-            {
-                scan = Scan::default();
-            }
             match sections.next_section() {
                 Some(line) => first_line = line,
                 None => break scan,

@@ -12,7 +12,7 @@ use crate::diagnose::exit_message::ExitMessage;
 use crate::diagnose::incident::{Fatality, Incident};
 use crate::diagnose::pattern::number;
 use crate::diagnose::signatures::ErrorRole;
-use crate::diagnose::writer::{LineLabel, WriterId};
+use crate::diagnose::writer::WriterId;
 
 const LONGEST_MESSAGE: usize = 4096;
 const MOST_MESSAGE_LINES: usize = 12;
@@ -92,8 +92,6 @@ pub struct ErrorParser {
     announced: Announced,
     /// The worker that a launcher has named as the owner of the next traceback.
     quoted: Option<WriterId>,
-    /// Another rank has printed a step of training since this writer's last line.
-    is_step_behind: bool,
 }
 
 /// What the text directly before a traceback shows about it.
@@ -132,7 +130,6 @@ impl ErrorParser {
     /// Adds the errors that `line` completes to `found`. Returns the line's kind if it is not part of an
     /// error.
     pub fn read(&mut self, line: ScannedLine<'_>, found: &mut Vec<Incident>) -> Option<LineKind> {
-        self.is_step_behind = false;
         if let Some((before, _)) = line.split_at_phrase(HEADER) {
             self.start(line, before, found);
             return None;
@@ -175,13 +172,6 @@ impl ErrorParser {
         }
     }
 
-    /// Another rank has printed a step of training. One step can fall between the lines of an error, but not two.
-    pub fn see_step_of_other_rank(&mut self, found: &mut Vec<Incident>) {
-        if std::mem::replace(&mut self.is_step_behind, true) {
-            self.pause(found);
-        }
-    }
-
     /// The exit message in the line that was just read.
     pub fn exit_message_in(&mut self, line: &str, found: &mut Vec<Incident>) -> Option<ExitMessage> {
         let exit_message = ExitMessage::read(line)?;
@@ -195,9 +185,8 @@ impl ErrorParser {
         self.error.take_if(|error| error.text == line.trim());
         self.pause(found);
         if exit_message.status.is_none() {
-            let label =
-                exit_message.local_rank.filter(|_| exit_message.rank.is_none()).map(LineLabel::LocalRank);
-            let worker = WriterId { rank: exit_message.rank, label, pid: None };
+            let local_rank = exit_message.local_rank.filter(|_| exit_message.rank.is_none());
+            let worker = WriterId { rank: exit_message.rank, local_rank, ..WriterId::default() };
             self.quoted = (worker != WriterId::default()).then_some(worker);
         }
         Some(exit_message)
@@ -280,7 +269,8 @@ impl ErrorParser {
             let quoted = self.quoted.take().unwrap_or_default();
             let writer = WriterId {
                 rank: quoted.rank.or(line.writer.rank),
-                label: quoted.label.or(line.writer.label),
+                task: line.writer.task,
+                local_rank: quoted.local_rank.or(line.writer.local_rank),
                 pid: reading.pid.or(line.writer.pid),
             };
             found.extend(self.error.take().map(Incident::recognised));

@@ -1,5 +1,6 @@
 //! The incidents found in a log so far, except those that the job has survived.
 
+use super::error_parser::ScannedLine;
 use super::line_kind::{LineKind, STEP};
 use super::logged_ranks::LoggedRanks;
 use super::shell;
@@ -16,8 +17,11 @@ const MOST_OF_A_ROLE: usize = 256;
 /// This much activity after a failure means a new attempt, or a new job in the same log.
 const NEW_RUN: u32 = 20 * STEP;
 /// torchrun prints an exception when it gives up. Without one, this much activity means that it has restarted.
-const RESTARTED: u32 = 3 * STEP;
-const STEPS_WITHOUT_A_RANK: u32 = 4;
+const RUN_AFTER_RESTART: u32 = 3 * STEP;
+/// Often only rank 0 prints its steps. It can finish fewer than this many without a rank that has failed.
+const STEPS_OF_OTHER_RANKS: usize = 4;
+/// A script that has failed is followed by fewer lines than this, such as those of its batch script.
+const LINES_AFTER_CAUGHT_IMPORT: u64 = 20;
 /// How many lines other ranks may print between a fatal traceback and the first sign of its exit.
 const EXIT_DELAY: u64 = 200;
 
@@ -36,19 +40,9 @@ pub struct IncidentList {
     counts: [usize; ErrorRole::Launcher as usize + 1],
     /// The last thing confirmed is torchrun's line that a worker has failed.
     may_restart: bool,
-    /// How often torchrun has restarted before the confirmed incidents.
-    restarts: u32,
-}
-
-/// What the log shows after its last failure.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub enum AfterFailure {
-    #[default]
-    Nothing,
-    /// A job made progress.
-    Progress,
-    /// torchrun started the workers again, for this time, and they made progress.
-    Restart(u32),
+    /// The lines of the latest steps of training, of any rank. The earliest is first.
+    last_steps: [u64; STEPS_OF_OTHER_RANKS],
+    last_ordinary_line: u64,
 }
 
 impl IncidentList {
@@ -59,7 +53,7 @@ impl IncidentList {
 
     /// Whether the log shows a job making progress after its last failure.
     fn has_continued(&self) -> bool {
-        self.activity_since_confirmed >= if self.may_restart { RESTARTED } else { NEW_RUN }
+        self.activity_since_confirmed >= if self.may_restart { RUN_AFTER_RESTART } else { NEW_RUN }
     }
 
     /// The line on which the failure began that later incidents would be a part of.
@@ -114,14 +108,19 @@ impl IncidentList {
     }
 
     /// Adds the line's activity to the open incidents, and removes those that the job has survived.
-    pub fn record_ordinary_line(&mut self, writer: WriterId, kind: LineKind) {
+    pub fn record_ordinary_line(&mut self, line: ScannedLine<'_>, kind: LineKind) {
+        self.last_ordinary_line = line.number;
+        if kind == LineKind::TrainingStep {
+            self.last_steps.rotate_left(1);
+            self.last_steps[STEPS_OF_OTHER_RANKS - 1] = line.number;
+        }
         if kind.shows_progress() {
             self.activity_since_confirmed = self.activity_since_confirmed.saturating_add(kind.activity());
         }
         let survived = self.open.extract_if(.., |(incident, activity)| {
             let is_batch_script =
                 kind == LineKind::Finished && *activity < STEP && incident.fatality <= Fatality::Likely;
-            *activity += if is_batch_script { 0 } else { activity_shown(incident, writer, kind) };
+            *activity += if is_batch_script { 0 } else { activity_shown(incident, line.writer, kind) };
             *activity >= activity_to_survive(incident)
         });
         for (incident, _) in survived {
@@ -168,35 +167,34 @@ impl IncidentList {
         self.confirmed.iter_mut().filter_map(|incident| incident.exit.as_mut())
     }
 
-    /// Removes the exceptions that imports have caught, if more output and no sign of a failure follow them.
-    pub fn forget_caught_imports(&mut self) {
-        let was_caught = |(incident, activity): &(Incident, u32)| {
-            let has_later_output = *activity > 0 || incident.text.contains('\n');
-            (incident.raised_in, incident.fatality) == (RaisedIn::Import, Fatality::Likely)
-                && has_later_output
+    /// At the end of a whole log that shows no exit and no other fatal error, weaker signs are enough to show that an
+    /// exception was caught.
+    pub fn forget_if_all_were_caught(&mut self) {
+        let was_caught = |error: &Incident| match error.fatality {
+            Fatality::Certain => false,
+            Fatality::Likely => {
+                error.raised_in == RaisedIn::Import
+                    && error.error_line + LINES_AFTER_CAUGHT_IMPORT <= self.last_ordinary_line
+            }
+            _ => error.is_own_error() && error.error_line < self.last_steps[0],
         };
+        let is_minor = |error: &Incident| error.fatality > Fatality::Logged;
         if self.confirmed.is_empty()
-            && self.open.iter().all(|open| was_caught(open) || open.0.fatality > Fatality::Logged)
+            && self.open.iter().all(|(error, _)| was_caught(error) || is_minor(error))
         {
-            self.open.retain(|open| !was_caught(open));
+            self.open.retain(|(error, _)| !was_caught(error));
         }
     }
 
-    /// The incidents in the order of the log.
-    pub fn into_incidents(mut self) -> (Vec<Incident>, AfterFailure) {
+    /// The incidents in the order of the log, and whether a job made progress after them.
+    pub fn into_incidents(mut self) -> (Vec<Incident>, bool) {
         if self.open.iter().any(|(incident, _)| incident.fatality <= Fatality::Likely) {
             self.confirm();
         }
-        let after = match self.has_continued() && !self.confirmed.is_empty() {
-            true if self.may_restart && self.open.is_empty() => {
-                AfterFailure::Restart(self.restarts.saturating_add(1))
-            }
-            true => AfterFailure::Progress,
-            false => AfterFailure::Nothing,
-        };
+        let has_continued = self.has_continued() && !self.confirmed.is_empty();
         self.confirmed.extend(self.open.into_iter().map(|(incident, _)| incident));
         self.confirmed.sort_by_key(|incident| incident.line);
-        (self.confirmed, after)
+        (self.confirmed, has_continued)
     }
 
     fn confirm(&mut self) {
@@ -205,7 +203,6 @@ impl IncidentList {
         let is_new_run = self.has_continued() || (self.has_expired && has_new_error);
         if is_new_run {
             self.confirmed.clear();
-            self.restarts = if self.may_restart { self.restarts.saturating_add(1) } else { 0 };
         }
         self.confirmed.extend(self.open.drain(..).map(|(incident, _)| incident));
         (self.activity_since_confirmed, self.has_expired, self.may_restart) = (0, false, false);
@@ -287,14 +284,6 @@ fn take_room(count: &mut usize, incident: &Incident) -> bool {
 fn activity_shown(incident: &Incident, writer: WriterId, kind: LineKind) -> u32 {
     let is_same_rank = writer.rank.is_some() && writer == incident.writer;
     match (incident.fatality, kind.activity()) {
-        // Often only rank 0 prints its steps. It can finish a few more without the other ranks.
-        (Fatality::Likely | Fatality::Logged | Fatality::Harmless, activity)
-            if kind == LineKind::TrainingStep
-                && !incident.writer.may_be(writer)
-                && incident.exit.is_none() =>
-        {
-            activity / STEPS_WITHOUT_A_RANK
-        }
         _ if !incident.writer.may_be(writer) => 0,
         // Ray forwards the lines of its actors late. That one of them continues says nothing about the driver.
         (Fatality::Likely, _)

@@ -1,10 +1,23 @@
 //! Judges the errors that are a single line, with no traceback.
 
+use std::sync::LazyLock;
+
+use regex::Regex;
+
 use super::error_parser::ScannedLine;
 use super::line_kind::LineKind;
 use super::traceback;
 use crate::diagnose::incident::Fatality;
+use crate::diagnose::pattern::pattern;
 use crate::diagnose::signatures::{ErrorRole, Signature};
+
+/// Programs also use the word when they say how they can be stopped.
+static INTERRUPTED: LazyLock<Regex> = LazyLock::new(|| {
+    pattern(
+        r"(?ix-u) (?: detected | caught | received | got | due\ to | (?:ed|ing)\ (?:by|on) ) :?\ (?:a\ )? KeyboardInterrupt
+          | (?: ^\s* | [\]:|-]\ ) KeyboardInterrupt (?: [[:punct:]\s]*$ | [:,.!] | \ (?:detected|caught|received) )",
+    )
+});
 
 /// How fatal an unknown exception is whose traceback was cut off.
 pub fn lone_exception(line: ScannedLine<'_>, kind: LineKind) -> Option<Fatality> {
@@ -27,6 +40,9 @@ pub fn mention(line: ScannedLine<'_>, kind: LineKind) -> Option<Fatality> {
         return None;
     }
     let signature = Signature::of_text(line.text)?;
+    if line.text.contains("KeyboardInterrupt") && !INTERRUPTED.is_match(line.text) {
+        return None;
+    }
     match kind {
         LineKind::Scheduler => Some(Fatality::Certain),
         _ if signature.role == ErrorRole::Stall => Some(Fatality::Mentioned),

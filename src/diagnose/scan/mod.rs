@@ -29,7 +29,6 @@ use std::sync::LazyLock;
 use aho_corasick::{AhoCorasick, AhoCorasickKind};
 
 use self::error_parser::{ErrorParser, ScannedLine};
-pub use self::incident_list::AfterFailure;
 use self::incident_list::IncidentList;
 use self::job_signs::JobSigns;
 pub use self::joining::Joining;
@@ -98,7 +97,8 @@ pub struct Scan {
     pub ranks: BTreeMap<u32, ExitMessage>,
     /// Where a process that later forked first initialised CUDA.
     pub first_cuda: Option<String>,
-    pub after_failure: AfterFailure,
+    /// The log shows a job making progress after the last failure.
+    pub has_continued: bool,
     /// Its last sign of progress is a line that says that the job has finished.
     pub has_finished: bool,
     pub clues: Clues,
@@ -117,7 +117,7 @@ impl Scan {
 
     /// Adds the scan of another log of the same job.
     pub fn append(&mut self, other: Self) {
-        self.after_failure = self.after_failure.max(other.after_failure);
+        self.has_continued |= other.has_continued;
         self.first_cuda = self.first_cuda.take().or(other.first_cuda);
         self.ranks.extend(other.ranks);
         self.incidents.extend(other.incidents);
@@ -126,6 +126,11 @@ impl Scan {
         self.logged_ranks.append(other.logged_ranks);
         self.watchdogs.append(other.watchdogs);
         self.joining = self.joining.take().into_iter().chain(other.joining).reduce(Joining::merged);
+    }
+
+    /// The errors that can have ended a process.
+    pub fn errors(&self) -> impl Iterator<Item = &Incident> + Clone {
+        self.incidents.iter().filter(|error| error.exit.is_none() && error.fatality < Fatality::Harmless)
     }
 
     pub fn exits(&self) -> impl Iterator<Item = &ExitMessage> {
@@ -231,12 +236,9 @@ impl Scanner {
         // Progress or an exit comes after every error that is still being parsed, so those errors are
         // recorded first.
         if exit_message.is_some() || kind.is_some_and(LineKind::shows_progress) {
-            for (writer, other) in &mut self.parsers {
-                if exit_message.is_some() || writer.may_be(line.writer) {
-                    other.pause(&mut found);
-                } else if kind == Some(LineKind::TrainingStep) {
-                    other.see_step_of_other_rank(&mut found);
-                }
+            let is_concerned = |writer: &WriterId| exit_message.is_some() || writer.may_be(line.writer);
+            for (_, other) in self.parsers.iter_mut().filter(|(writer, _)| is_concerned(writer)) {
+                other.pause(&mut found);
             }
         }
         self.record(found);
@@ -261,7 +263,7 @@ impl Scanner {
     }
 
     fn record_ordinary_line(&mut self, line: ScannedLine<'_>, kind: LineKind) {
-        self.incidents.record_ordinary_line(line.writer, kind);
+        self.incidents.record_ordinary_line(line, kind);
         if !self.is_one_process {
             self.job.record_ordinary_line(line, kind, self.incidents.is_waiting());
         }
@@ -346,9 +348,9 @@ impl Scanner {
     fn finish(mut self) -> Scan {
         self.close_parsers();
         if !self.is_one_process {
-            self.incidents.forget_caught_imports();
+            self.incidents.forget_if_all_were_caught();
         }
-        let (mut incidents, after_failure) = self.incidents.into_incidents();
+        let (mut incidents, has_continued) = self.incidents.into_incidents();
         for incident in &mut incidents {
             incident.has_one_writer |= self.is_one_process;
             // Only a whole log shows that the job made no more progress without the thread.
@@ -360,7 +362,7 @@ impl Scanner {
         watchdogs.forget_before(incidents.first().map_or(0, |first| first.line));
         Scan {
             incidents,
-            after_failure,
+            has_continued,
             has_finished: finished_at.is_some(),
             ranks: self.summary.ranks,
             first_cuda: self.first_cuda,

@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use regex::Regex;
 
 use crate::diagnose::pattern::{number, pattern};
-use crate::diagnose::writer::{LineLabel, WriterId};
+use crate::diagnose::writer::WriterId;
 
 static ESCAPE: LazyLock<Regex> = LazyLock::new(|| {
     // Colour codes, also in the forms that syslog, `less`, `repr` and a copy from a terminal leave; titles and links; other control
@@ -61,7 +61,10 @@ pub fn strip(mut line: &str) -> (WriterId, &str) {
         if let Some(stamp) = STAMP.find(line) {
             line = &line[stamp.end()..];
         } else if let Some(label) = LABEL.find(line).filter(|label| !RANK.is_match(label.as_str())) {
-            writer.label = writer.label.or(label_in(label.as_str()));
+            // torchrun's `--tee` writes "[default3]:".
+            let has_role = label.as_str().ends_with("]:") && label.as_str().contains(char::is_alphabetic);
+            let number = if has_role { &mut writer.local_rank } else { &mut writer.task };
+            *number = number.or(last_number(label.as_str()));
             line = &line[label.end()..];
         } else if let Some(process) = line.starts_with('(').then(|| PROCESS.captures(line)).flatten() {
             (writer.pid, writer.rank) = (number(&process, "pid"), number(&process, "rank").or(writer.rank));
@@ -82,12 +85,6 @@ pub fn strip(mut line: &str) -> (WriterId, &str) {
 fn after_bar(line: &str) -> Option<&str> {
     let rest = &line[BAR_END.find(line)?.end()..];
     (!rest.trim().is_empty()).then_some(rest)
-}
-
-fn label_in(prefix: &str) -> Option<LineLabel> {
-    // torchrun's `--tee` writes "[default3]:".
-    let has_role = prefix.ends_with("]:") && prefix.contains(char::is_alphabetic);
-    last_number(prefix).map(if has_role { LineLabel::LocalRank } else { LineLabel::Task })
 }
 
 fn last_number(text: &str) -> Option<u32> {
@@ -117,19 +114,20 @@ mod tests {
 
     #[test]
     fn prefixes_name_the_writer() {
-        for (line, rank, label) in [
-            ("  text", None, None),
-            ("[rank3]:   text", Some(3), None),
-            ("[default1]:[rank9]:   text", Some(9), Some(LineLabel::LocalRank(1))),
-            (" 12:   text", None, Some(LineLabel::Task(12))),
-            ("[1,5]<stderr>:  text", None, Some(LineLabel::Task(5))),
-            ("2026-01-02T03:04:05.678Z stderr F   text", None, None),
-            ("[2026-01-02 03:04:05,678] 2: [rank4]:   text", Some(4), Some(LineLabel::Task(2))),
-            ("node7: [rank2]:   text", Some(2), None),
-            (" 40%|##  | 4/10 [00:01<00:02][rank1]:   text", Some(1), None),
-            ("3:  40%|##  | 4/10 [00:01<00:02,  3.10it/s, loss=2]  text", None, Some(LineLabel::Task(3))),
+        for (line, rank, task, local_rank) in [
+            ("  text", None, None, None),
+            ("[rank3]:   text", Some(3), None, None),
+            ("[default1]:[rank9]:   text", Some(9), None, Some(1)),
+            (" 12:   text", None, Some(12), None),
+            ("2: [default1]:  text", None, Some(2), Some(1)),
+            ("[1,5]<stderr>:  text", None, Some(5), None),
+            ("2026-01-02T03:04:05.678Z stderr F   text", None, None, None),
+            ("[2026-01-02 03:04:05,678] 2: [rank4]:   text", Some(4), Some(2), None),
+            ("node7: [rank2]:   text", Some(2), None, None),
+            (" 40%|##  | 4/10 [00:01<00:02][rank1]:   text", Some(1), None, None),
+            ("3:  40%|##  | 4/10 [00:01<00:02,  3.10it/s, loss=2]  text", None, Some(3), None),
         ] {
-            assert_eq!(strip(line), (WriterId { rank, label, pid: None }, "  text"), "{line}");
+            assert_eq!(strip(line), (WriterId { rank, task, local_rank, pid: None }, "  text"), "{line}");
         }
     }
 
@@ -140,7 +138,11 @@ mod tests {
             ("(Worker rank=1 pid=77)   text", Some(1)),
             ("(pid=77) [rank2]:   text", Some(2)),
         ] {
-            assert_eq!(strip(line), (WriterId { rank, label: None, pid: Some(77) }, "  text"), "{line}");
+            assert_eq!(
+                strip(line),
+                (WriterId { rank, pid: Some(77), ..WriterId::default() }, "  text"),
+                "{line}"
+            );
         }
     }
 

@@ -290,7 +290,7 @@ pub const SIGNATURES: &[&Signature] = &[
                 ..SPECIAL_CASE
             },
             SpecialCase {
-                patterns: &["keys: /default_pg/ & //cpu//"],
+                patterns: &["keys: /default_pg/0//cpu//"],
                 cause: "a rank did not call `init_process_group` in time; the last number of the key in the error \
                         is the first such rank",
                 hint: "read that rank's log; if it has none, check that the launcher runs on its node",

@@ -203,9 +203,7 @@ fn diagnose_attempt(nodes: &[&NodeAttempt], reader: &mut LogReader) -> Option<Lo
             let host = node.record.as_ref().map(|record| record.host.clone());
             let (failed, written) =
                 (files.iter().find_map(time_of_error), files.iter().map(|file| file.written).max());
-            let was_outlived =
-                last_write.zip(written.flatten()).is_some_and(|(last, own)| last.since(own) > LONGEST_STOP);
-            let origin = LogOrigin { rank, host, was_outlived, is_error_file: false };
+            let origin = LogOrigin { rank, host, ..LogOrigin::default() };
             ranks.push(((failed.is_none(), failed, written), origin, files));
         }
     }
@@ -217,7 +215,13 @@ fn diagnose_attempt(nodes: &[&NodeAttempt], reader: &mut LogReader) -> Option<Lo
         let mut files = Vec::from_iter(*files);
         files.sort_by(|a, b| b.path.cmp(&a.path));
         for file in files {
-            let origin = LogOrigin { is_error_file: file.path.ends_with(ERROR_FILE), ..origin.clone() };
+            let origin = LogOrigin {
+                is_error_file: file.path.ends_with(ERROR_FILE),
+                was_outlived: last_write
+                    .zip(file.written)
+                    .is_some_and(|(last, own)| last.since(own) > LONGEST_STOP),
+                ..origin.clone()
+            };
             reader.read(file, origin).into_iter().for_each(|log| together.add(log, file.written));
         }
     }

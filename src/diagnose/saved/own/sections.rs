@@ -201,6 +201,7 @@ impl OpenMessage {
         }
         let (writer, stripped) = prefix::strip(line);
         let like_first = prefix::strip_like(line, &self.prefix);
-        (writer.label == self.writer.label).then_some(if like_first == line { stripped } else { like_first })
+        let has_same_labels = (writer.task, writer.local_rank) == (self.writer.task, self.writer.local_rank);
+        has_same_labels.then_some(if like_first == line { stripped } else { like_first })
     }
 }

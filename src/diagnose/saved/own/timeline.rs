@@ -130,18 +130,6 @@ impl Timeline {
         }
     }
 
-    /// torchrun restarted after the failure of the last section, and the job then finished. Returns false if the job
-    /// is one of gpulaunch.
-    pub fn finish_after_torchrun_restart(&mut self, restarts: u32) -> bool {
-        if self.state.has_started {
-            return false;
-        }
-        self.job.last.number = restarts.saturating_sub(1);
-        self.restart(Some(restarts), None);
-        self.job.ending = JobEnding::Finished;
-        true
-    }
-
     /// The number of nodes in the last launch line, or 0.
     pub fn nodes(&self) -> u32 {
         self.state.nodes
