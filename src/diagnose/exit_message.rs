@@ -24,7 +24,7 @@ pub struct ExitMessage {
     /// It is the line in which a shell or faulthandler describes a fatal signal, such as "Killed".
     pub is_signal_notice: bool,
     /// It is the line that torchrun prints before it restarts its workers or gives up.
-    pub is_from_torchrun: bool,
+    pub may_lead_to_restart: bool,
 }
 
 /// A placeholder for any of [`SIGNAL_DESCRIPTIONS`].
@@ -154,7 +154,7 @@ impl ExitMessage {
             has_more_tasks: found.name("more").is_some(),
             status,
             is_signal_notice,
-            is_from_torchrun: found.name("torchrun").is_some(),
+            may_lead_to_restart: found.name("torchrun").is_some(),
             is_row: found.name("row").is_some(),
         })
     }

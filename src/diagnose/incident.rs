@@ -53,8 +53,6 @@ pub enum RaisedIn {
     /// The main thread of a worker or a launcher, unless the text shows anything else.
     #[default]
     Main,
-    /// The top level of an installed module. Such a traceback is usually of an exception that an import caught.
-    Import,
     Thread,
     /// A process that `multiprocessing` or Ray started.
     Child,
@@ -190,6 +188,9 @@ impl Incident {
         } else if self.headline().split(':').next() == Some("MemoryError") {
             // As a pattern, it would match every OutOfMemoryError too.
             self.signature = Some(&HOST_OOM);
+        } else if self.headline() == "Exception:" && self.stack.contains("multiprocessing/spawn.py in join") {
+            // Old versions of `mp.spawn` report a worker's failure with this class.
+            self.signature = Some(&WORKER_FAILED);
         } else if self.frame.is_none() && self.headline().contains("CalledProcessError") {
             // Without a frame in the user's code, this is accelerate's report that a worker failed.
             self.signature = Some(&WORKER_FAILED);

@@ -113,6 +113,7 @@ def test_an_exception_was_survived_if_the_job_finished_much_later(box):
     for text, written, rank in [("waiting\n", 2000, 1), (HEALTHY, 1006, 1), (HEALTHY, 2000, None)]:
         os.utime(box.write("logs/job_aaaaaaaa/attempt_0/0/stdout.log", text), (written, written))
         assert blamed(diagnosed(box, "logs")) == [(["logs/job_aaaaaaaa"], rank)]
+        assert ("may have survived" in box.run("diagnose", "logs").stdout) == (written == 1006)
     assert "diagnose the launcher's output" in box.run("diagnose", "logs").stdout
 
 

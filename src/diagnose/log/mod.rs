@@ -15,6 +15,8 @@ use crate::model::failure::Failure;
 
 /// An error that was logged at most this many lines before a traceback may be its reason.
 const SHORTLY_BEFORE: u64 = 20;
+const MAY_BE_HEALTHY: &str = "the job may have survived this error: it was caught, and a worker says that the job finished. \
+                              The launcher's output shows whether it failed";
 
 /// `None` for a log that shows no failure.
 pub fn failure(scan: &Scan) -> Option<Failure> {
@@ -29,8 +31,8 @@ pub struct LogOrigin {
     pub host: Option<String>,
     /// It is the file of torch's `@record`, so its exception ended the worker.
     pub is_error_file: bool,
-    /// The job still wrote other files long after this file's last line.
-    pub was_outlived: bool,
+    /// It was last written long before the job's other files were.
+    pub ended_early: bool,
 }
 
 /// The logs of one attempt of a job. Among equally good causes, that of the log which was added first is chosen.
@@ -67,12 +69,16 @@ impl JobLogs {
 
     /// The failure, and the index of the log that shows it.
     pub fn diagnose(&self) -> Option<(usize, Failure)> {
-        let was_survived = |error: &Incident| {
-            let was_caught = error.is_own_error() && error.fatality > Fatality::Likely;
-            error.fatality == Fatality::Harmless
-                || (was_caught && self.has_finished && self.origins[error.log].was_outlived)
+        let is_harmless = |error: &Incident| error.fatality == Fatality::Harmless;
+        let may_be_survived = |error: &Incident| {
+            is_harmless(error)
+                || (self.has_finished && error.is_own_error() && error.fatality > Fatality::Likely)
         };
-        if !self.scan.incidents.is_empty() && self.scan.incidents.iter().all(was_survived) {
+        let errors = &self.scan.incidents;
+        let may_be_healthy = !errors.is_empty() && errors.iter().all(may_be_survived);
+        if may_be_healthy
+            && errors.iter().all(|error| is_harmless(error) || self.origins[error.log].ended_early)
+        {
             return None;
         }
         let (log, mut failure) = diagnose(&self.scan)?;
@@ -82,6 +88,7 @@ impl JobLogs {
         let of_error =
             self.origins.get(log).filter(|_| failure.others.consequence.is_empty() || !failure.is_timeout());
         failure.host = failure.host.or_else(|| of_rank.or(of_error)?.host.clone());
+        failure.notes.extend(may_be_healthy.then(|| MAY_BE_HEALTHY.to_owned()));
         Some((log, failure))
     }
 }
@@ -123,7 +130,8 @@ fn diagnose(scan: &Scan) -> Option<(Option<usize>, Failure)> {
     Some((Some(first_error.log), failure))
 }
 
-/// The ranks that print the same error without a prefix write into each other's lines.
+/// A copy of `error` without another rank's text in its message, or else `error`. Ranks that print the same error
+/// without a prefix write into each other's lines.
 fn cleanest_copy<'a>(error: &'a Incident, scan: &'a Scan) -> &'a Incident {
     let is_cleaner = |copy: &&Incident| {
         let added = error.message().split_once(copy.message()).map(|(_, added)| added);

@@ -29,13 +29,13 @@ impl Failure {
                 .push(format!("rank {rank} exited first, but the log does not show which error it printed"));
         }
         let first_exit = exit.filter(|exit| !is_unsure(exit));
-        // A rank that waits can have printed an error before. It cannot have been killed.
-        let is_killed = first_error.exit.is_some() && first_error.role().is_own();
+        // An exit belongs to a rank that did not wait. An error may not: its rank can go on and wait later.
+        let is_exit = first_error.exit.is_some() && first_error.role().is_own();
         self.rank = (scan.logged_ranks.dead_rank.filter(|_| first_error.is(&CHILD_DIED)))
             .or_else(|| numbering.rank_of(first_error))
             .or_else(|| numbering.rank_of(first_exit?))
             .or_else(|| rank_of_copy(first_error, scan, numbering))
-            .or_else(|| waiters.only_other_rank().filter(|_| waiters.knows_size && is_killed));
+            .or_else(|| waiters.only_other_rank().filter(|_| waiters.knows_size && is_exit));
         if first_error.role() == ErrorRole::ConnectionLost {
             self.blame_lost_rank(&waiters, scan);
         }
@@ -66,11 +66,12 @@ impl Failure {
                 .is_some_and(|local_rank| (listed.saturating_sub(local_rank)..listed).contains(&rank))
         });
         let lists_all_waiters = waiters.ranks.iter().all(|rank| scan.ranks.contains_key(rank));
-        if is_on_listed_node && lists_all_waiters && scan.logged_ranks.lists_stopped_workers() {
+        if is_on_listed_node && lists_all_waiters && !scan.logged_ranks.has_unlisted_workers() {
             self.set_cause(&LEFT_EARLY);
             self.rank = Some(rank);
             self.notes.push(format!(
-                "torchrun lists every rank as failed except rank {rank}, so that one exited with 0"
+                "torchrun lists every rank as failed except rank {rank}, so that one exited with 0; if the job has \
+                 other nodes, read their logs too"
             ));
         } else if waiters.knows_size && !scan.logged_ranks.has_launcher {
             // It may only have been stopped, after a failure on a node whose logs are missing.
@@ -122,7 +123,7 @@ struct Waiters<'a> {
     without_rank: Option<u64>,
     /// The job has at least this many ranks.
     size: u32,
-    /// A launcher or the ranks have stated `size`.
+    /// `size` comes from a launcher's lines or a stated world size, and not only from the highest rank seen.
     knows_size: bool,
 }
 
@@ -163,8 +164,8 @@ fn likely_exit<'a>(root_cause: RootCause<'a>, scan: &'a Scan, waiters: &Waiters<
     }
     let is_first_to_fail =
         root_cause.priority <= Priority::PossiblyFatal || error.raised_in == RaisedIn::Shell;
-    // The rank that notices a mismatch is often not the one that differs.
     let exit = scan.incidents.iter().find(|other| other.exit.is_some())?;
+    // The rank that notices a mismatch is often not the one that differs.
     (is_first_to_fail && !error.is(&COLLECTIVE_MISMATCH) && !waiters.may_include(exit)).then_some(exit)
 }
 
@@ -173,7 +174,11 @@ fn likely_exit<'a>(root_cause: RootCause<'a>, scan: &'a Scan, waiters: &Waiters<
 fn rank_of_copy(error: &Incident, scan: &Scan, numbering: &Numbering<'_>) -> Option<u32> {
     let is_copy = |other: &&Incident| match &error.exit {
         Some(exit) => exit.is_signal_notice && other.status() == exit.status && other.line > error.line,
-        None => !error.message().is_empty() && other.headline().ends_with(error.message()),
+        // An abort prints no traceback and no class.
+        None if error.stack.is_empty() => {
+            !error.message().is_empty() && other.headline().ends_with(error.message())
+        }
+        None => other.headline() == error.headline(),
     };
     scan.incidents.iter().filter(is_copy).find_map(|copy| numbering.rank_of(copy))
 }

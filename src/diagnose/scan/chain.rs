@@ -46,6 +46,8 @@ impl Incident {
     /// Merges in `earlier`, the exception that was being handled when this exception was raised.
     pub fn follow(&mut self, earlier: Self, link: ChainLink) {
         self.line = earlier.line;
+        // `mp.spawn` names the process only before the first traceback of a chain.
+        self.writer.local_rank = self.writer.local_rank.or(earlier.writer.local_rank);
         let is_translation = link == ChainLink::RaisedFrom || self.was_raised_on_purpose();
         if self.says_less_than(&earlier) || (!is_translation && self.is_fault_in_handler_of(&earlier)) {
             *self = Self {

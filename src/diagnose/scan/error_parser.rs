@@ -22,6 +22,10 @@ const LONGEST_CHAIN: u64 = 1000;
 
 const ABORT: &str = "what():";
 
+/// The tracebacks of the exceptions that these hold follow them. torch's distributed checkpoint raises its exception
+/// on every rank, and adds "(RANK 2)" to the header of each inner traceback.
+const WRAPPERS: &[&str] = &["ExceptionGroup", "CheckpointException"];
+
 /// Ray prints this in place of the header of a worker's traceback, often inside the driver's exception.
 static RAY_HEADER: LineForms = LineForms::new(&[("() (pid=", r"ray::.*\(\) \(pid=(?<pid>[0-9]+)")]);
 
@@ -49,6 +53,8 @@ const ANNOUNCEMENTS: &[(&str, Fatality)] = &[
     ("Error processing line ", Fatality::Harmless),
     ("--- Logging error ---", Fatality::Harmless),
     ("exception was never retrieved", Fatality::Harmless),
+    ("Could not load bitsandbytes native library", Fatality::Harmless),
+    ("bitsandbytes library load error", Fatality::Harmless),
     ("Error executing job with overrides", Fatality::Certain),
     ("terminated with the following error", Fatality::Certain),
     (" Error Snippet]", Fatality::Certain),
@@ -215,12 +221,18 @@ impl ErrorParser {
         }
         let mut reading = OpenTraceback { traceback, line: line.number, announced, headers: 1, pid: None };
         let is_wrapper = |outer: &mut Incident| {
-            is_from_loader_worker || outer.headline().contains("ExceptionGroup") || announces_traceback(outer)
+            is_from_loader_worker
+                || WRAPPERS.iter().any(|class| outer.headline().contains(class))
+                || announces_traceback(outer)
         };
         if let Some(outer) = self.error.take_if(|outer| self.link.is_none() && is_wrapper(outer)) {
             // A DataLoader, Ray or a task group raises an exception again. The inner traceback is the useful one.
             (reading.announced, reading.line) = (Announced::As(outer.fatality), outer.line);
             reading.traceback.frame = outer.frame;
+            let raised_by =
+                line.text.rsplit_once(" (RANK ").and_then(|(_, rank)| rank.strip_suffix(')')?.parse().ok());
+            self.quoted =
+                raised_by.map(|rank| WriterId { rank: Some(rank), ..WriterId::default() }).or(self.quoted);
         } else if let Some(link) = self.link.take() {
             self.earlier = self.take_error().map(|earlier| (earlier, link));
             if self.earlier.as_ref().is_some_and(|(earlier, _)| earlier.fatality == Fatality::Harmless) {
@@ -401,7 +413,7 @@ impl OpenTraceback {
     }
 }
 
-/// Whether the message of an unknown exception is one line that ends in a colon.
+/// Whether the next traceback is the rest of an unknown exception's message, as in "RuntimeError: the worker failed:".
 fn announces_traceback(error: &Incident) -> bool {
     !error.stack.is_empty()
         && !error.text.contains('\n')

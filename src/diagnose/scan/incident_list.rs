@@ -5,7 +5,7 @@ use super::line_kind::{LineKind, STEP};
 use super::logged_ranks::LoggedRanks;
 use super::shell;
 use crate::diagnose::exit_message::ExitMessage;
-use crate::diagnose::incident::{Fatality, Incident, RaisedIn};
+use crate::diagnose::incident::{Fatality, Incident};
 use crate::diagnose::others::kind_of;
 use crate::diagnose::signatures::{CHILD_DIED, COLLECTIVE_TIMEOUT, ErrorRole};
 use crate::diagnose::writer::WriterId;
@@ -16,12 +16,10 @@ use crate::model::outcome::Status;
 const MOST_OF_A_ROLE: usize = 256;
 /// This much activity after a failure means a new attempt, or a new job in the same log.
 const NEW_RUN: u32 = 20 * STEP;
-/// torchrun prints an exception when it gives up. Without one, this much activity means that it has restarted.
-const RUN_AFTER_RESTART: u32 = 3 * STEP;
-/// Often only rank 0 prints its steps. It can finish fewer than this many without a rank that has failed.
-const STEPS_OF_OTHER_RANKS: usize = 4;
-/// A script that has failed is followed by fewer lines than this, such as those of its batch script.
-const LINES_AFTER_CAUGHT_IMPORT: u64 = 20;
+/// The same after torchrun's line that a worker failed. If torchrun does not restart, it prints an exception at once.
+const NEW_RUN_AFTER_TORCHRUN_FAILURE: u32 = 3 * STEP;
+/// Often only rank 0 prints its steps. While it accumulates gradients, it makes some without the other ranks.
+const STEPS_WITHOUT_OTHER_RANKS: usize = 20;
 /// How many lines other ranks may print between a fatal traceback and the first sign of its exit.
 const EXIT_DELAY: u64 = 200;
 
@@ -38,11 +36,10 @@ pub struct IncidentList {
     /// So many lines have followed the last match that a rank's own error now counts as a new failure.
     has_expired: bool,
     counts: [usize; ErrorRole::Launcher as usize + 1],
-    /// The last thing confirmed is torchrun's line that a worker has failed.
+    /// torchrun has reported a failed worker, and has not yet printed its own exception.
     may_restart: bool,
     /// The lines of the latest steps of training, of any rank. The earliest is first.
-    last_steps: [u64; STEPS_OF_OTHER_RANKS],
-    last_ordinary_line: u64,
+    last_steps: [u64; STEPS_WITHOUT_OTHER_RANKS],
 }
 
 impl IncidentList {
@@ -53,7 +50,8 @@ impl IncidentList {
 
     /// Whether the log shows a job making progress after its last failure.
     fn has_continued(&self) -> bool {
-        self.activity_since_confirmed >= if self.may_restart { RUN_AFTER_RESTART } else { NEW_RUN }
+        self.activity_since_confirmed
+            >= if self.may_restart { NEW_RUN_AFTER_TORCHRUN_FAILURE } else { NEW_RUN }
     }
 
     /// The line on which the failure began that later incidents would be a part of.
@@ -91,7 +89,7 @@ impl IncidentList {
         let confirms = is_from_launcher
             || matches!(incident.role(), ErrorRole::EndedByScheduler | ErrorRole::Launcher)
             || (incident.role() == ErrorRole::Stopped && incident.fatality <= Fatality::Likely);
-        let may_restart = incident.exit.as_ref().is_some_and(|exit| exit.is_from_torchrun);
+        let may_restart = incident.exit.as_ref().is_some_and(|exit| exit.may_lead_to_restart);
         // Other nodes can print their steps between torchrun's two messages.
         self.may_restart &= incident.role() != ErrorRole::Launcher;
         if self.has_room_for(&incident) {
@@ -109,13 +107,13 @@ impl IncidentList {
 
     /// Adds the line's activity to the open incidents, and removes those that the job has survived.
     pub fn record_ordinary_line(&mut self, line: ScannedLine<'_>, kind: LineKind) {
-        self.last_ordinary_line = line.number;
         if kind == LineKind::TrainingStep {
             self.last_steps.rotate_left(1);
-            self.last_steps[STEPS_OF_OTHER_RANKS - 1] = line.number;
+            self.last_steps[STEPS_WITHOUT_OTHER_RANKS - 1] = line.number;
         }
         if kind.shows_progress() {
             self.activity_since_confirmed = self.activity_since_confirmed.saturating_add(kind.activity());
+            self.possibly_fatal.take_if(|(incident, _)| incident.fatality == Fatality::Logged);
         }
         let survived = self.open.extract_if(.., |(incident, activity)| {
             let is_batch_script =
@@ -126,18 +124,18 @@ impl IncidentList {
         for (incident, _) in survived {
             self.counts[incident.role() as usize] -= 1;
             let until = incident.line + EXIT_DELAY;
-            // A worker logs its error, and then it and its parent print many lines while they shut down.
+            // A worker logs its error, and then it and its parent print many lines while they shut down. One step
+            // without a prefix can be another rank's last.
+            let may_be_of_other_rank =
+                kind == LineKind::TrainingStep && line.writer.rank.or(line.writer.local_rank).is_none();
             let is_first_logged = incident.fatality == Fatality::Logged
                 && !incident.stack.is_empty()
-                && !kind.shows_progress()
+                && (!kind.shows_progress() || may_be_of_other_rank)
                 && self.possibly_fatal.as_ref().is_none_or(|(_, until)| *until < incident.line);
             let looked_fatal = kind != LineKind::Recovery && incident.fatality <= Fatality::Likely;
             if incident.is_own_error() && (looked_fatal || is_first_logged) {
                 self.possibly_fatal = Some((incident, until));
             }
-        }
-        if kind.shows_progress() {
-            self.possibly_fatal.take_if(|(incident, _)| incident.fatality == Fatality::Logged);
         }
     }
 
@@ -167,16 +165,14 @@ impl IncidentList {
         self.confirmed.iter_mut().filter_map(|incident| incident.exit.as_mut())
     }
 
-    /// At the end of a whole log that shows no exit and no other fatal error, weaker signs are enough to show that an
-    /// exception was caught.
-    pub fn forget_if_all_were_caught(&mut self) {
-        let was_caught = |error: &Incident| match error.fatality {
-            Fatality::Certain => false,
-            Fatality::Likely => {
-                error.raised_in == RaisedIn::Import
-                    && error.error_line + LINES_AFTER_CAUGHT_IMPORT <= self.last_ordinary_line
-            }
-            _ => error.is_own_error() && error.error_line < self.last_steps[0],
+    /// Called at the end of a whole log. If it shows no exit and no fatal error, the steps of any rank are enough to
+    /// show that a logged error was survived.
+    pub fn forget_errors_before_steps(&mut self, has_finished: bool) {
+        let [earliest_step, .., last_step] = self.last_steps;
+        let was_caught = |error: &Incident| {
+            let has_gone_on = (has_finished && error.error_line < last_step)
+                || (error.error_line < earliest_step && !error.has_distinct_signature());
+            error.is_own_error() && error.fatality > Fatality::Likely && has_gone_on
         };
         let is_minor = |error: &Incident| error.fatality > Fatality::Logged;
         if self.confirmed.is_empty()

@@ -22,9 +22,6 @@ pub static FORMS: LineForms = LineForms::new(&[
     ("closing signal", r"Sending process (?<stopped>[0-9]+) closing signal"),
     ("failed (exitcode", r"(?<failed>failed) \(exitcode"),
     ("  exitcode", r"  exitcode *: \S+ \(pid: (?<listed>[0-9]+)"),
-    // `mp.spawn` does the same.
-    ("Terminating process ", r"Terminating process (?<stopped>[0-9]+) via signal"),
-    ("terminated with", r"[pP]rocess [0-9]+ (?<failed>terminated) with (?:exit code|signal|the following)"),
     ("torch/distributed/run.py", "(?<launcher>)"),
     ("torch/distributed/elastic/", "(?<launcher>)"),
     ("torch/distributed/launch.py", "(?<launcher>)"),
@@ -47,7 +44,7 @@ pub struct LoggedRanks {
     least_size: u32,
     /// `None` for a pid that several ranks have, on different nodes.
     ranks_by_pid: BTreeMap<u32, Option<u32>>,
-    /// The workers that a launcher has stopped, until it names the one that failed.
+    /// The workers that torchrun has stopped, until it names the one that failed.
     stopped_pids: BTreeSet<u32>,
     /// Those of the last failure that are not in torchrun's summary. Older versions list none of them.
     unlisted_pids: BTreeSet<u32>,
@@ -94,9 +91,9 @@ impl LoggedRanks {
         self.least_size.max(self.world_size.unwrap_or(0))
     }
 
-    /// Whether torchrun's summary has every worker that torchrun stopped.
-    pub fn lists_stopped_workers(&self) -> bool {
-        self.unlisted_pids.is_empty()
+    /// Whether torchrun stopped a worker that is not in its summary.
+    pub fn has_unlisted_workers(&self) -> bool {
+        !self.unlisted_pids.is_empty()
     }
 
     pub fn rank_of(&self, pid: u32) -> Option<u32> {

@@ -11,13 +11,9 @@ use crate::diagnose::incident::Fatality;
 use crate::diagnose::pattern::pattern;
 use crate::diagnose::signatures::{ErrorRole, Signature};
 
-/// Programs also use the word when they say how they can be stopped.
-static INTERRUPTED: LazyLock<Regex> = LazyLock::new(|| {
-    pattern(
-        r"(?ix-u) (?: detected | caught | received | got | due\ to | (?:ed|ing)\ (?:by|on) ) :?\ (?:a\ )? KeyboardInterrupt
-          | (?: ^\s* | [\]:|-]\ ) KeyboardInterrupt (?: [[:punct:]\s]*$ | [:,.!] | \ (?:detected|caught|received) )",
-    )
-});
+/// Programs also print "KeyboardInterrupt" when they explain how to stop them.
+static HOW_TO_STOP: LazyLock<Regex> =
+    LazyLock::new(|| pattern(r"(?i-u)\b(?:press|hit|use|send|to (?:stop|exit|quit|cancel))\b"));
 
 /// How fatal an unknown exception is whose traceback was cut off.
 pub fn lone_exception(line: ScannedLine<'_>, kind: LineKind) -> Option<Fatality> {
@@ -40,7 +36,7 @@ pub fn mention(line: ScannedLine<'_>, kind: LineKind) -> Option<Fatality> {
         return None;
     }
     let signature = Signature::of_text(line.text)?;
-    if line.text.contains("KeyboardInterrupt") && !INTERRUPTED.is_match(line.text) {
+    if line.text.contains("KeyboardInterrupt") && HOW_TO_STOP.is_match(line.text) {
         return None;
     }
     match kind {

@@ -348,7 +348,7 @@ impl Scanner {
     fn finish(mut self) -> Scan {
         self.close_parsers();
         if !self.is_one_process {
-            self.incidents.forget_if_all_were_caught();
+            self.incidents.forget_errors_before_steps(self.job.finished_at.is_some());
         }
         let (mut incidents, has_continued) = self.incidents.into_incidents();
         for incident in &mut incidents {

@@ -1,6 +1,7 @@
 //! Python's tracebacks, as the interpreter, rich and IPython print them.
 
 use std::collections::VecDeque;
+use std::ops::RangeInclusive;
 use std::sync::LazyLock;
 
 use regex::{Captures, Regex};
@@ -18,7 +19,8 @@ pub const FRAME_OPENING: &str = "File \"";
 const MOST_LINES_AFTER_FRAME: u32 = 40;
 const LONGEST_FRAME: usize = 1024;
 const INNERMOST_FRAMES: usize = 12;
-const LONGEST_COMMAND_SCRIPT: u32 = 12;
+/// In the script that pip writes for a package's command, the call is on one of these lines.
+const CALL_IN_COMMAND_SCRIPT: RangeInclusive<u32> = 6..=12;
 
 /// A frame whose path contains one of these is not in the user's code.
 const LIBRARIES: &[&str] = &[
@@ -294,9 +296,6 @@ impl Traceback {
             self.raised_in = match frame.function.as_deref() {
                 Some("_bootstrap_inner") => RaisedIn::Thread,
                 Some("_bootstrap") if frame.file.ends_with("process.py") => RaisedIn::Child,
-                Some("<module>") if self.raised_in == RaisedIn::Main && frame.file.contains("-packages") => {
-                    RaisedIn::Import
-                }
                 _ => self.raised_in,
             };
         }
@@ -346,8 +345,7 @@ pub fn is_user_code(frame: &UserFrame) -> bool {
         .rsplit_once("/torch/")
         .is_some_and(|(_, rest)| IN_TORCH.iter().any(|name| rest.starts_with(name)));
     let is_in_library = LIBRARIES.iter().any(|place| frame.file.contains(place));
-    // pip writes a script of a few lines for each command of a package.
     let is_command = frame.file.rsplit_once("/bin/").is_some_and(|(_, name)| !name.contains(['.', '/']))
-        && frame.line <= Some(LONGEST_COMMAND_SCRIPT);
+        && frame.line.is_some_and(|line| CALL_IN_COMMAND_SCRIPT.contains(&line));
     !(is_generated || is_compiled || is_in_torch || is_in_library || is_command)
 }

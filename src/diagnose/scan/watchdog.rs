@@ -1,4 +1,5 @@
-//! What torch's NCCL watchdog prints about each rank's collectives after a timeout or an error.
+//! What torch's NCCL watchdog prints about each rank's collectives after a timeout or an error, and how long gloo
+//! waited.
 
 use std::collections::BTreeMap;
 use std::sync::LazyLock;

@@ -168,7 +168,7 @@ pub const SIGNATURES: &[&Signature] = &[
             },
             SpecialCase {
                 patterns: &[CRASH_STACK],
-                cause: "native code crashed: an extension, a library that torch uses, or torch itself",
+                cause: "native code crashed, and Python printed the stack of the crash",
                 hint: "the first frame below `Current thread` in the log is the call that crashed; if it is in an \
                        extension, rebuild that against the installed torch",
                 ..SPECIAL_CASE
@@ -206,7 +206,7 @@ pub const SIGNATURES: &[&Signature] = &[
                --signal=USR1@300` sends, and resume from that checkpoint",
         special_cases: &[SpecialCase {
             patterns: &["TERM_RUNLIMIT", "job killed: walltime"],
-            cause: "the job reached its time limit",
+            cause: "the job reached its time limit in PBS or LSF",
             hint: "request more time (`-l walltime=` in PBS, `-W` in LSF), or save checkpoints and resume from the \
                    last one",
             ..SPECIAL_CASE

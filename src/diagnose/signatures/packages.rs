@@ -159,12 +159,15 @@ pub const SIGNATURES: &[&Signature] = &[
             "Tried to instantiate class & does not exist",
             "Couldn't load custom C++ ops",
             "No such operator & ::",
+            // The extensions of PyTorch Geometric
+            "'NoneType' object has no attribute 'origin' @ /torch_",
             "operator & :: & does not exist @ torch/_library/",
         ],
         clues: &["Failed to import from", "Failed to load image Python extension"],
         cause: "a package's compiled extension was not loaded, so its operators are missing: it was built for \
                 another torch or another kind of GPU, or not built at all",
-        hint: "install the build of that package that matches this torch, or rebuild it",
+        hint: "check the spelling of the operator; then install the build of that package that matches this torch, or \
+               rebuild it",
         ..EXCEPTION
     },
     &Signature {

@@ -217,7 +217,7 @@ fn diagnose_attempt(nodes: &[&NodeAttempt], reader: &mut LogReader) -> Option<Lo
         for file in files {
             let origin = LogOrigin {
                 is_error_file: file.path.ends_with(ERROR_FILE),
-                was_outlived: last_write
+                ended_early: last_write
                     .zip(file.written)
                     .is_some_and(|(last, own)| last.since(own) > LONGEST_STOP),
                 ..origin.clone()
