@@ -53,7 +53,8 @@ pub struct Placement {
 impl Plan {
     pub fn make(request: &Request, facts: &Facts, assignment: Assignment) -> Self {
         let shape = &request.shape;
-        let on_gpus = shape.cpu.is_none() && !(shape.may_use_cpus && has_no_gpus(facts, &assignment));
+        let may_use_cpus = shape.may_use_cpus && shape.free_gpus.is_none();
+        let on_gpus = shape.cpu.is_none() && !(may_use_cpus && has_no_gpus(facts, &assignment));
         let visible = facts.gpus.visible.count().filter(|_| on_gpus).unwrap_or(0);
 
         let requested = assignment.workers.as_ref();

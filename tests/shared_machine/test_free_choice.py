@@ -138,3 +138,9 @@ def test_several_workers_get_whole_gpus_beside_mig(machine):
 
 def test_waiting_needs_free(machine):
     assert exit_and_codes(machine.check("--wait-for-gpus", "1m")) == (2, ["wait-needs-free-gpus"])
+
+
+@pytest.mark.no_driver
+def test_free_gpus_are_not_replaced_by_cpus(box):
+    assert box.run(*TWO, "--dry-run", "--", "true").returncode == 0
+    assert box.run(*FREE, *TWO, "--dry-run", "--", "true").returncode == 69
