@@ -36,7 +36,7 @@ impl Failure {
             frame: incident.frame.clone(),
             evidence: explanation.evidence.clone(),
             last_lines: incident.last_lines.clone(),
-            notes: Vec::from_iter(incident.note_on_chain()),
+            notes: incident.note_on_chain().into_iter().chain(incident.note_on_checkpoint()).collect(),
             ..Self::default()
         };
         let has_special_case = explanation.signature.is_some_and(|signature| {

@@ -89,6 +89,8 @@ pub struct Incident {
     pub evidence: Option<String>,
     pub frame: Option<UserFrame>,
     pub in_notebook: bool,
+    /// The rank in which a distributed checkpoint's error began. It counts within the checkpoint's process group.
+    pub checkpoint_rank: Option<u32>,
     /// Set if the incident is an exit and not an error.
     pub exit: Option<ExitMessage>,
     /// What was printed last before an exit.
@@ -163,6 +165,14 @@ impl Incident {
     /// Whether it only shows that its rank needed another rank.
     pub fn is_from_waiting(&self) -> bool {
         matches!(self.role(), ErrorRole::Timeout | ErrorRole::ConnectionLost)
+    }
+
+    pub fn note_on_checkpoint(&self) -> Option<String> {
+        let rank = self.checkpoint_rank?;
+        Some(format!(
+            "this error began in rank {rank} of the checkpoint's process group; torch raises it on all \
+             ranks of that group"
+        ))
     }
 
     pub fn status(&self) -> Option<Status> {

@@ -25,6 +25,7 @@ impl<'a> Numbering<'a> {
             || scan.incidents.iter().filter_map(|found| Some((found.writer.task?, found.writer.rank)));
         let has_launcher = scan.logged_ranks.has_launcher
             || scan.exits().any(|exit| exit.local_rank.is_some())
+            || scan.incidents.iter().any(|found| found.writer.local_rank.is_some())
             || tasks().any(|(task, rank)| rank.is_some_and(|rank| rank != task));
         let is_multi_node = scan.logged_ranks.is_multi_node
             || scan.ranks.values().any(|exit| exit.rank != exit.local_rank)

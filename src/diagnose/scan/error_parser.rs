@@ -22,9 +22,9 @@ const LONGEST_CHAIN: u64 = 1000;
 
 const ABORT: &str = "what():";
 
-/// The tracebacks of the exceptions that these hold follow them. torch's distributed checkpoint raises its exception
-/// on every rank, and adds "(RANK 2)" to the header of each inner traceback.
-const WRAPPERS: &[&str] = &["ExceptionGroup", "CheckpointException"];
+/// torch's distributed checkpoint raises one rank's exception on every rank, and quotes its traceback. This follows
+/// the header of that traceback.
+const CHECKPOINT_RANK: &str = " (RANK ";
 
 /// Ray prints this in place of the header of a worker's traceback, often inside the driver's exception.
 static RAY_HEADER: LineForms = LineForms::new(&[("() (pid=", r"ray::.*\(\) \(pid=(?<pid>[0-9]+)")]);
@@ -121,6 +121,7 @@ struct OpenTraceback {
     headers: u32,
     /// The Ray worker that raised it.
     pid: Option<u32>,
+    checkpoint_rank: Option<u32>,
 }
 
 impl ErrorParser {
@@ -219,20 +220,18 @@ impl ErrorParser {
         if !is_quoted {
             self.prefix = traceback.prefix_in(before);
         }
-        let mut reading = OpenTraceback { traceback, line: line.number, announced, headers: 1, pid: None };
+        let mut reading =
+            OpenTraceback { traceback, line: line.number, announced, headers: 1, ..OpenTraceback::default() };
+        // A checkpoint that is saved while another exception is handled must not replace that exception.
+        reading.checkpoint_rank = checkpoint_rank(line.text).filter(|_| self.earlier.is_none());
+        let is_inner = is_from_loader_worker || reading.checkpoint_rank.is_some();
         let is_wrapper = |outer: &mut Incident| {
-            is_from_loader_worker
-                || WRAPPERS.iter().any(|class| outer.headline().contains(class))
-                || announces_traceback(outer)
+            is_inner || outer.headline().contains("ExceptionGroup") || announces_traceback(outer)
         };
         if let Some(outer) = self.error.take_if(|outer| self.link.is_none() && is_wrapper(outer)) {
             // A DataLoader, Ray or a task group raises an exception again. The inner traceback is the useful one.
             (reading.announced, reading.line) = (Announced::As(outer.fatality), outer.line);
             reading.traceback.frame = outer.frame;
-            let raised_by =
-                line.text.rsplit_once(" (RANK ").and_then(|(_, rank)| rank.strip_suffix(')')?.parse().ok());
-            self.quoted =
-                raised_by.map(|rank| WriterId { rank: Some(rank), ..WriterId::default() }).or(self.quoted);
         } else if let Some(link) = self.link.take() {
             self.earlier = self.take_error().map(|earlier| (earlier, link));
             if self.earlier.as_ref().is_some_and(|(earlier, _)| earlier.fatality == Fatality::Harmless) {
@@ -292,6 +291,7 @@ impl ErrorParser {
                 raised_in: reading.traceback.raised_in,
                 frame: reading.traceback.frame.clone(),
                 stack: reading.traceback.stack(),
+                checkpoint_rank: reading.checkpoint_rank,
                 in_notebook: reading.traceback.is_of_notebook(),
                 ..incident(line, reading.fatality(line.writer), text.trim())
             });
@@ -411,6 +411,10 @@ impl OpenTraceback {
             (Announced::AsError | Announced::AsHandled, true) => Fatality::Logged,
         }
     }
+}
+
+fn checkpoint_rank(header: &str) -> Option<u32> {
+    header.rsplit_once(CHECKPOINT_RANK)?.1.trim_end().strip_suffix(')')?.parse().ok()
 }
 
 /// Whether the next traceback is the rest of an unknown exception's message, as in "RuntimeError: the worker failed:".

@@ -190,9 +190,9 @@ pub const SIGNATURES: &[&Signature] = &[
         heading: "User defined signal 1",
         signals: &[SIGUSR1, SIGUSR2],
         cause: "a warning signal, for example from SLURM's `--signal`, ended a process that has no handler \
-                for it; the signal ends torchrun, which does not forward it",
+                for it",
         hint: "handle the signal in the script with `signal.signal`; gpulaunch forwards SIGUSR1 and SIGUSR2 \
-               to the workers",
+               to the workers, but they end torchrun itself",
         ..CAUSE
     },
     &Signature {
