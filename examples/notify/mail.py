@@ -9,5 +9,5 @@ event = json.load(sys.stdin)
 mail = EmailMessage()
 mail["To"] = sys.argv[1]
 mail["Subject"] = f"gpulaunch: {event['event']}"
-mail.set_content(f"{event['text']}\n\n{event['failure_text'] or ''}")
+mail.set_content(f"{event['text']}\n\n{event.get('failure_text') or ''}")
 subprocess.run(["sendmail", "-t", "-i"], input=mail.as_bytes(), check=True)
