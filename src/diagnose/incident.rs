@@ -15,6 +15,9 @@ use crate::model::outcome::Status;
 const PIPE_ERRORS: &[&str] =
     &["BrokenPipeError", "ConnectionRefusedError", "ConnectionResetError", "EOFError", "FileNotFoundError"];
 
+/// After an error of NCCL, torch's watchdog waits for a dump. If that wait fails, this replaces the error.
+const WATCHDOG_DUMP_FAILED: &str = "watchdog thread terminated with exception: std::future_error";
+
 /// How certain it is that an error ended its process.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Fatality {
@@ -222,7 +225,9 @@ impl Incident {
         }
         let has_lost_connection =
             |earlier: &&Self| earlier.role() == ErrorRole::ConnectionLost && earlier.writer == self.writer;
-        if self.text.contains(FAILED_OR_TIMED_OUT) && before.iter().any(has_lost_connection) {
+        if self.text.contains(WATCHDOG_DUMP_FAILED)
+            || (self.text.contains(FAILED_OR_TIMED_OUT) && before.iter().any(has_lost_connection))
+        {
             return Priority::Fallback;
         }
         let mut others = before.iter().chain(elsewhere);

@@ -312,3 +312,13 @@ fn the_report_of_an_unknown_failure() {
              no \u{7}shards
     ");
 }
+
+#[test]
+fn a_watchdog_that_fails_while_it_handles_an_error_is_not_the_cause() {
+    let abort = "terminate called after throwing an instance of 'c10::DistBackendError'\n  what():  [PG ID 0 Rank 0] \
+                 Process group watchdog thread terminated with exception: std::future_error: Future already retrieved";
+    // A killed rank's sockets close before the driver lets its process end.
+    let ranks = vec![rank(0, Signal(libc::SIGABRT), 12).printing(10, abort), rank(1, Signal(SIGKILL), 11)];
+    let (failure, code) = diagnose(Ending::RankFailed, ranks);
+    assert_eq!((failure.unwrap().rank, code), (Some(1), 137));
+}
