@@ -186,6 +186,11 @@ impl Incident {
         self.exit.is_none() && self.role().is_own()
     }
 
+    /// Whether it is a process's own error, in a form that the process can survive.
+    pub fn is_possibly_caught(&self) -> bool {
+        self.is_own_error() && self.fatality > Fatality::Likely
+    }
+
     #[must_use]
     pub fn recognised(mut self) -> Self {
         if let Some((signature, evidence)) = Signature::of_error(&self.text, &self.stack) {

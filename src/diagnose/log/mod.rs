@@ -70,10 +70,8 @@ impl JobLogs {
     /// The failure, and the index of the log that shows it.
     pub fn diagnose(&self) -> Option<(usize, Failure)> {
         let is_harmless = |error: &Incident| error.fatality == Fatality::Harmless;
-        let may_be_survived = |error: &Incident| {
-            is_harmless(error)
-                || (self.has_finished && error.is_own_error() && error.fatality > Fatality::Likely)
-        };
+        let may_be_survived =
+            |error: &Incident| is_harmless(error) || (self.has_finished && error.is_possibly_caught());
         let errors = &self.scan.incidents;
         let may_be_healthy = !errors.is_empty() && errors.iter().all(may_be_survived);
         if may_be_healthy
@@ -107,8 +105,9 @@ fn diagnose(scan: &Scan) -> Option<(Option<usize>, Failure)> {
     let numbering = Numbering::of(scan);
     let mut failure = Failure::of(root_cause, scan, false);
     (failure.log_line, failure.status) = (Some(first_error.text_line), first_error.status());
-    failure.name_processes(root_cause, scan, &numbering);
-    failure.blame_awaited_rank(first_error, scan, &numbering);
+    let timeouts = timeout::timeouts(scan, &numbering);
+    failure.name_processes(root_cause, scan, &numbering, timeouts.size());
+    failure.blame_awaited_rank(first_error, scan, &numbering, &timeouts);
     match (joining, root_cause.explanation.role()) {
         // Without a count, the later output may only have been lost in a buffer.
         (Some(joining), ErrorRole::EndedByScheduler | ErrorRole::Stopped) if joining.counts().is_some() => {
@@ -133,6 +132,9 @@ fn diagnose(scan: &Scan) -> Option<(Option<usize>, Failure)> {
 /// A copy of `error` without another rank's text in its message, or else `error`. Ranks that print the same error
 /// without a prefix write into each other's lines.
 fn cleanest_copy<'a>(error: &'a Incident, scan: &'a Scan) -> &'a Incident {
+    if error.has_one_writer || error.stack.is_empty() {
+        return error;
+    }
     let is_cleaner = |copy: &&Incident| {
         let added = error.message().split_once(copy.message()).map(|(_, added)| added);
         (copy.log, copy.writer, copy.class()) == (error.log, error.writer, error.class())
@@ -141,8 +143,7 @@ fn cleanest_copy<'a>(error: &'a Incident, scan: &'a Scan) -> &'a Incident {
             && copy.fatality <= error.fatality
             && added.is_some_and(|added| added.starts_with(|c: char| !c.is_ascii_digit()))
     };
-    let mut copies = scan.incidents.iter().filter(|_| !error.has_one_writer && !error.stack.is_empty());
-    copies.find(is_cleaner).unwrap_or(error)
+    scan.incidents.iter().find(is_cleaner).unwrap_or(error)
 }
 
 /// A different exception that was printed shortly before `error`. Libraries log an error and then try another way.

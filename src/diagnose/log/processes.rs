@@ -4,7 +4,6 @@ use std::collections::BTreeSet;
 
 use super::is_port_of_launcher;
 use super::numbering::Numbering;
-use super::timeout::timeouts;
 use crate::diagnose::incident::{Fatality, Incident, Priority, RaisedIn, RootCause};
 use crate::diagnose::others::{copies_without_rank, kind_of, second_error};
 use crate::diagnose::scan::Scan;
@@ -12,15 +11,17 @@ use crate::diagnose::signatures::{CHILD_DIED, COLLECTIVE_MISMATCH, ErrorRole, LE
 use crate::model::failure::Failure;
 
 impl Failure {
-    /// Fills in the rank and the host of the root cause, and what happened to the other ranks.
+    /// Fills in the rank and the host of the root cause, and what happened to the other ranks. The job has at least
+    /// `size` ranks.
     pub(super) fn name_processes(
         &mut self,
         root_cause: RootCause<'_>,
         scan: &Scan,
         numbering: &Numbering<'_>,
+        size: u32,
     ) {
         let first_error = root_cause.incident;
-        let waiters = Waiters::of(scan, numbering);
+        let waiters = Waiters::of(scan, numbering, size);
         let exit = likely_exit(root_cause, scan, &waiters);
         let is_unsure =
             |exit: &&Incident| numbering.rank_of(first_error).is_none() && has_rival(first_error, exit, scan);
@@ -128,9 +129,8 @@ struct Waiters<'a> {
 }
 
 impl<'a> Waiters<'a> {
-    fn of(scan: &'a Scan, numbering: &'a Numbering<'a>) -> Self {
+    fn of(scan: &'a Scan, numbering: &'a Numbering<'a>, size: u32) -> Self {
         let waits = || scan.errors().filter(|error| error.is_from_waiting());
-        let size = timeouts(scan, numbering).size();
         // An abort repeats the watchdog's error without its prefix.
         let has_no_rank = |error: &&Incident| {
             numbering.rank_of(error).is_none() && rank_of_copy(error, scan, numbering).is_none()

@@ -34,9 +34,9 @@ impl Failure {
         first_error: &Incident,
         scan: &Scan,
         numbering: &Numbering<'_>,
+        timeouts: &Timeouts<'_>,
     ) {
         let is_timeout = self.is(&COLLECTIVE_TIMEOUT);
-        let timeouts = timeouts(scan, numbering);
         let is_relevant = |found: &Awaited<'_>| {
             let may_be_mismatch = self.is(&COLLECTIVE_MISMATCH) || self.is(&NCCL_ERROR);
             is_timeout || (may_be_mismatch && found.problem == CollectiveProblem::Mismatch)
@@ -54,7 +54,7 @@ impl Failure {
         waited.extend(self.others.consequence.drain(..));
         if let Some(found) = found.filter(|found| found.rank() == rank) {
             waited.extend(&found.waiting);
-            self.describe(&found, &timeouts, first_error);
+            self.describe(&found, timeouts, first_error);
             self.collective = found.collective();
         }
         self.others.other_error.retain(|other| Some(*other) != rank && !waited.contains(other));

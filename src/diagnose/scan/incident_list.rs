@@ -172,7 +172,7 @@ impl IncidentList {
         let was_caught = |error: &Incident| {
             let has_gone_on = (has_finished && error.error_line < last_step)
                 || (error.error_line < earliest_step && !error.has_distinct_signature());
-            error.is_own_error() && error.fatality > Fatality::Likely && has_gone_on
+            error.is_possibly_caught() && has_gone_on
         };
         let is_minor = |error: &Incident| error.fatality > Fatality::Logged;
         if self.confirmed.is_empty()
