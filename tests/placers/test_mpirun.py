@@ -137,16 +137,22 @@ def test_ctrl_c_reaches_every_worker_once(job, box, flavour):
     assert job.signals(0) == job.signals(1) == ["SIGTERM" if flavour == "openmpi" else "SIGINT"]
 
 
-def test_two_jobs_on_one_machine_stay_apart(job, box, flavour):
+def test_two_jobs_on_one_machine_stay_apart(two_hosts, flavour):
     """The second task of the first job is late, so both rendezvous are open at once."""
+    # On a host of its own, `status` does not list the jobs of other tests.
+    job, host = two_hosts, two_hosts.hosts[0]
+
+    def shown():
+        jobs = json.loads(host.start("status", "--format=json").communicate()[0])["jobs"]
+        return sorted((job["state"], len(job["ranks"])) for job in jobs)
+
     rank = RANK_VARIABLES[flavour].split()[0]
     wait = f'until [ ${rank} = 0 -o -e do.all ]; do sleep 0.05; done; exec "$0" "$@"'
-    first = mpi.start(job, flavour, 2, "--gpu-ids=0,1", command=["sh", "-c", wait, BINARY])
-    wait_until(lambda: json.loads(box.run("status", "--format=json").stdout)["jobs"], "the first task")
-    second = mpi.start(job, flavour, 2, "--gpu-ids=2,3")
+    first = mpi.start(job, flavour, (2,), "--gpu-ids=0,1", command=["sh", "-c", wait, BINARY])
+    wait_until(shown, "the first task")
+    second = mpi.start(job, flavour, (2,), "--gpu-ids=2,3")
     assert layout(job.workers(2)) == "0:2 0:3"
-    jobs = json.loads(box.run("status", "--format=json").stdout)["jobs"]
-    assert sorted((job["state"], len(job["ranks"])) for job in jobs) == [("running", 2), ("starting", 0)]
+    assert shown() == [("running", 2), ("starting", 0)]
     job.finish()
     assert (first.exit(), second.exit()) == (0, 0)
     assert layout(job.workers(2)) == "0:0 0:1"
