@@ -71,6 +71,8 @@ pub struct NodeStatus {
     pub attempt: u32,
     /// Of that attempt. 0 before the first attempt.
     pub world_size: u32,
+    /// The latest attempt that the coordinator has told it to start. Absent for a spare and a single node.
+    pub assigned_attempt: Option<u32>,
     /// It has signalled its workers to end.
     pub is_stopping: bool,
     /// Absent if it has no workers, or does not watch for hangs.
@@ -174,6 +176,12 @@ impl JobStatus {
         let (attempts, spares, nodes) = Default::default();
         let state = ShownState::Starting;
         Self { identity, state, attempts, restarts: 0, spares, nodes, is_coordinator_unreachable: false }
+    }
+
+    /// The rendezvous is over, and only a part of the workers may exist.
+    pub fn is_starting_workers(&self) -> bool {
+        matches!(self.state, ShownState::Starting | ShownState::Restarting)
+            && self.attempts.last().is_some_and(|attempt| attempt.ended_at.is_none())
     }
 
     pub fn ranks(&self) -> impl Iterator<Item = &RankStatus> {

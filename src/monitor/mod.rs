@@ -3,6 +3,7 @@
 pub mod collectives;
 pub mod errors;
 pub mod health;
+pub mod job_state;
 pub mod progress;
 pub mod response;
 pub mod slow;

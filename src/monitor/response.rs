@@ -1,12 +1,10 @@
 //! What to do when the ranks of a job have been examined.
 
 use super::collectives::Analysis;
-use super::progress::{self, STALL};
+use super::progress::STALL;
 use super::stacks::Stacks;
 use crate::model::collective::CollectiveProblem;
-use crate::model::history::JobPhase;
 use crate::model::snapshot::SnapshotReason;
-use crate::model::status::{NodeStatus, ShownState};
 
 /// Two readings that agree confirm a problem. The first has no frames, so it can take one more.
 const MOST_CONFIRMATIONS: u32 = 2;
@@ -81,41 +79,6 @@ impl HangPolicy {
 
 fn may_be_permanent(analysis: &Analysis) -> bool {
     !matches!(analysis.collective().problem, CollectiveProblem::Missing | CollectiveProblem::Stalled)
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum JobProgress {
-    /// The job makes progress, or is not watched.
-    Normal,
-    /// A collective has been outstanding for a while. That is often healthy.
-    Waiting,
-    /// The watch reports this as a hang.
-    Hung,
-}
-
-/// From the launchers that answered `status`. The others make no progress.
-pub fn job_progress(nodes: &[NodeStatus]) -> JobProgress {
-    match progress::reason(nodes.iter().filter_map(|node| node.progress)) {
-        None => JobProgress::Normal,
-        Some(reason) if reason.is_timeout() || nodes.iter().any(|node| node.has_reported_hang) => {
-            JobProgress::Hung
-        }
-        Some(_) => JobProgress::Waiting,
-    }
-}
-
-/// `phase` is that of the launcher that was asked. Another launcher can be the first to stop its workers.
-pub fn shown_state(phase: JobPhase, nodes: &[NodeStatus]) -> ShownState {
-    match phase {
-        JobPhase::Starting => ShownState::Starting,
-        JobPhase::Restarting => ShownState::Restarting,
-        JobPhase::Stopping => ShownState::Stopping,
-        JobPhase::Running if NodeStatus::of_latest_attempt(nodes).any(|node| node.is_stopping) => {
-            ShownState::Stopping
-        }
-        JobPhase::Running if job_progress(nodes) == JobProgress::Hung => ShownState::Hung,
-        JobPhase::Running => ShownState::Running,
-    }
 }
 
 /// In a healthy job some rank is always in a collective, and that says nothing.

@@ -4,6 +4,7 @@ import datetime
 import json
 import re
 
+import psutil
 import pytest
 from support import ROOT
 from support.driver import change
@@ -153,6 +154,36 @@ def test_a_launcher_that_waits_for_the_others_is_starting(two_nodes):
     two_nodes.start(*two_nodes.static(0))
     assert two_nodes.status_when(lambda job: job["state"] == "starting")["ranks"] == []
     assert ": starting\n" in two_nodes.text()
+
+
+def keeper_of(node):
+    def keepers():
+        return [
+            child for child in psutil.Process(node.process.pid).children() if child.name() == "gpu-keeper"
+        ]
+
+    return wait_until(keepers, "the keeper")[0]
+
+
+@pytest.mark.parametrize(("attempt", "state"), [(0, "starting"), (1, "restarting")])
+def test_a_job_is_not_running_before_every_node_has_started_its_workers(two_nodes, attempt, state):
+    job = two_nodes
+    late = job.start(*job.static(0), "--max-restarts", 1)
+    if attempt == 1:
+        lost = job.start(*job.static(1), "--max-restarts", 1)
+        job.workers(2)
+        lost.process.kill()
+        job.status_when(lambda job: job["state"] == "restarting")
+    # The keeper starts the workers.
+    with stopped(keeper_of(late).pid):
+        job.start(*job.static(1), "--max-restarts", 1)
+        wait_until((job.box.path / f"up.1.{attempt}").exists, "the other node's worker")
+        for node in 0, -1:
+            status = job.status_when(lambda job: job["attempt"] == attempt, node=node)
+            assert (status["state"], status["ranks"]) == (state, [])
+            assert job.text(node=node).endswith(" The launchers are starting the workers.\n")
+    status = job.status_when(lambda job: job["state"] == "running")
+    assert [rank["pid"] is not None for rank in status["ranks"]] == [True, True]
 
 
 @pytest.mark.slow

@@ -68,6 +68,7 @@ impl ClusterGroup {
                 has_own_log: !merges_output,
                 replies: sender,
                 attempt: 0,
+                assigned_attempt: None,
             };
             let client = ClusterClient::open(rendezvous, request, move |event| events.handle(event))?;
             let kills = request.supervision.on_hang == OnHang::Kill;

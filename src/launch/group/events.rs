@@ -31,6 +31,9 @@ pub struct EventHandler {
     pub replies: Sender<ClusterEvent>,
     /// The number of the latest attempt that has started.
     pub attempt: u32,
+    /// That number, unless this launcher is a spare. A question of `status` can arrive before the main
+    /// thread knows of the attempt.
+    pub assigned_attempt: Option<u32>,
 }
 
 impl EventHandler {
@@ -59,7 +62,9 @@ impl EventHandler {
             ClusterEvent::Snapshots(reason, snapshots) => self.watch.analyse(reason, snapshots),
             ClusterEvent::EvidenceTaken => self.handle.stacks_done(),
             ClusterEvent::TakeStatus { serial, query } => {
-                self.status.iter().for_each(|service| self.relay.answer(serial, query, service))
+                if let Some(service) = &self.status {
+                    self.relay.answer((serial, query), self.assigned_attempt, service);
+                }
             }
             ClusterEvent::Statuses { serial, statuses } => self.relay.deliver(serial, statuses),
             ClusterEvent::Spares(hosts) => self.history.update(|history| history.spares = hosts),
@@ -75,6 +80,7 @@ impl EventHandler {
         match &reply {
             ClusterEvent::Start(_, summary) => {
                 self.attempt = summary.attempt.number;
+                self.assigned_attempt = (!summary.is_spare).then_some(self.attempt);
                 self.contact.set(CoordinatorContact::Reachable);
             }
             ClusterEvent::Panicked(_) => self.handle.stop(self.attempt),

@@ -20,9 +20,17 @@ pub struct StatusRelay {
 
 impl StatusRelay {
     /// Answers for this launcher, on a new thread. If that cannot start, the coordinator's deadline applies.
-    pub fn answer(self: &Arc<Self>, serial: u64, query: StatusQuery, service: &StatusService) {
+    pub fn answer(
+        self: &Arc<Self>,
+        (serial, query): (u64, StatusQuery),
+        assigned_attempt: Option<u32>,
+        service: &StatusService,
+    ) {
         let (this, service) = (Arc::clone(self), service.clone());
-        let answer = move || this.send(ToCoordinator::Status { serial, status: service.local(query).into() });
+        let answer = move || {
+            let status = NodeStatus { assigned_attempt, ..service.local(query) };
+            this.send(ToCoordinator::Status { serial, status: status.into() })
+        };
         let _ = thread::Builder::new().name("status".into()).spawn(answer);
     }
 

@@ -9,7 +9,7 @@ use crate::launch::records::SharedHistory;
 use crate::launch::runner::Runner;
 use crate::model::history::JobHistory;
 use crate::model::status::{JobIdentity, JobStatus, NodeStatus, StatusQuery};
-use crate::monitor::response::{self, JobProgress};
+use crate::monitor::job_state::{self, JobProgress};
 use crate::status::server::{self, JobSource};
 
 /// Asks all launchers of a multi-node job.
@@ -79,7 +79,7 @@ impl JobSource for StatusService {
         let all = self.ask_others(query);
         let has_others = all.is_some();
         let mut nodes = all.unwrap_or_else(|| vec![self.local(query)]);
-        let progress = response::job_progress(&nodes);
+        let progress = job_state::job_progress(&nodes);
         if matches!(progress, JobProgress::Waiting | JobProgress::Hung) {
             let query = query.with_calls(progress == JobProgress::Hung);
             let again = has_others.then(|| self.ask_others(query)).flatten();
@@ -92,7 +92,8 @@ impl JobSource for StatusService {
         }
         let is_coordinator_unreachable = self.0.others.get().is_some() && !has_others;
         let JobHistory { phase, attempts, restarts, spares, .. } = self.0.history.get();
-        let state = response::shown_state(phase, &nodes);
+        let attempt = attempts.last().map_or(0, |attempt| attempt.number);
+        let state = job_state::shown_state(phase, attempt, &nodes);
         JobStatus {
             identity: self.identity(),
             state,

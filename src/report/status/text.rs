@@ -11,7 +11,7 @@ use crate::model::history::{AttemptRecord, Timestamp};
 use crate::model::status::{
     FoundJobs, JobIdentity, JobStatus, ShownState, SilenceReason, SilentLauncher, StatusQuery,
 };
-use crate::monitor::response::JobProgress;
+use crate::monitor::job_state::JobProgress;
 use crate::report::hang::HangOccasion;
 use crate::report::layout::{BOLD, CYAN, HANG_LABEL, RED, Section, YELLOW, quote, rows};
 use crate::report::{findings, history, layout, stacks, without_colour};
@@ -183,10 +183,14 @@ fn notes(view: &JobView<'_>) -> Vec<String> {
         JobProgress::Waiting => Some("A rank waits, and no collective has completed for a while."),
         JobProgress::Hung => Some("No rank has made progress for `--hang-timeout`. `--stacks` shows more."),
     };
-    let between_attempts = (*state == ShownState::Restarting).then_some(
-        "The next attempt has not started. If it waits for a node, the job's output names the node.",
-    );
-    unanswered.into_iter().chain(without_progress.or(between_attempts).map(str::to_owned)).collect()
+    let without_workers = match state {
+        _ if view.status.is_starting_workers() => Some("The launchers are starting the workers."),
+        ShownState::Restarting => {
+            Some("The next attempt has not started. If it waits for a node, the job's output names the node.")
+        }
+        _ => None,
+    };
+    unanswered.into_iter().chain(without_progress.or(without_workers).map(str::to_owned)).collect()
 }
 
 fn list(views: &[JobView<'_>], options: TextOptions) -> String {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::view::JobView;
 use crate::model::stacks::RankState;
 use crate::model::status::RankStatus;
-use crate::monitor::response::JobProgress;
+use crate::monitor::job_state::JobProgress;
 
 /// With fewer ranks, there is no usual value.
 const FEWEST_TO_COMPARE: usize = 4;

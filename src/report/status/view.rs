@@ -7,7 +7,8 @@ use crate::model::health::GpuEvent;
 use crate::model::snapshot::RankSnapshot;
 use crate::model::status::{JobStatus, NodeStatus, RankStatus, ShownState};
 use crate::monitor::collectives::Analysis;
-use crate::monitor::response::{self, JobProgress};
+use crate::monitor::job_state::{self, JobProgress};
+use crate::monitor::response;
 use crate::monitor::slow::{self, SampleAnalysis};
 use crate::report::hang::JobSnapshot;
 use crate::report::slow::SampleReport;
@@ -15,7 +16,7 @@ use crate::report::slow::SampleReport;
 pub struct JobView<'a> {
     pub status: &'a JobStatus,
     pub progress: JobProgress,
-    /// Has every rank of the latest attempt.
+    /// Has every rank of the latest attempt, and none while its workers are being started.
     pub snapshot: JobSnapshot,
     /// The ranks whose launcher answered.
     answers: BTreeMap<u32, &'a RankStatus>,
@@ -25,12 +26,14 @@ pub struct JobView<'a> {
 impl<'a> JobView<'a> {
     /// `sampled` is the time of `--sample`.
     pub fn new(status: &'a JobStatus, sampled: Option<Duration>) -> Self {
-        let nodes: Vec<_> = NodeStatus::of_latest_attempt(&status.nodes).collect();
+        // Ranks that are about to start must not be shown as unreachable.
+        let nodes = if status.is_starting_workers() { &[] } else { &status.nodes[..] };
+        let nodes: Vec<_> = NodeStatus::of_latest_attempt(nodes).collect();
         let world_size = nodes.iter().map(|node| node.world_size).max().unwrap_or(0);
         let ranks = nodes.iter().flat_map(|node| &node.ranks);
         let answers: BTreeMap<_, _> = ranks.map(|rank| (rank.snapshot.rank, rank)).collect();
         let snapshots = answers.values().map(|rank| rank.snapshot.clone()).collect();
-        let progress = response::job_progress(&status.nodes);
+        let progress = job_state::job_progress(&status.nodes);
         let samples: Vec<_> = nodes.iter().flat_map(|node| node.samples.clone()).collect();
         let sample =
             sampled.filter(|_| world_size > 0).map(|time| (slow::analyse(&samples, world_size), time));
