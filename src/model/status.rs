@@ -87,6 +87,15 @@ pub struct NodeStatus {
 }
 
 impl NodeStatus {
+    pub fn has_started(&self, attempt: u32) -> bool {
+        self.attempt == attempt && self.world_size > 0 && self.ranks.iter().all(|rank| rank.pid.is_some())
+    }
+
+    /// The coordinator has told it to start workers in this attempt, and they do not exist yet.
+    pub fn is_late_for(&self, attempt: u32) -> bool {
+        self.assigned_attempt == Some(attempt) && !self.has_started(attempt)
+    }
+
     /// The launchers that have workers in the latest attempt. A spare has none, or those of an earlier attempt.
     pub fn of_latest_attempt(nodes: &[Self]) -> impl Iterator<Item = &Self> {
         let with_workers = nodes.iter().filter(|node| node.world_size > 0);
@@ -178,10 +187,10 @@ impl JobStatus {
         Self { identity, state, attempts, restarts: 0, spares, nodes, is_coordinator_unreachable: false }
     }
 
-    /// The rendezvous is over, and only a part of the workers may exist.
-    pub fn is_starting_workers(&self) -> bool {
-        matches!(self.state, ShownState::Starting | ShownState::Restarting)
-            && self.attempts.last().is_some_and(|attempt| attempt.ended_at.is_none())
+    /// The number of the attempt whose rendezvous is over and whose workers are being started.
+    pub fn starting_attempt(&self) -> Option<u32> {
+        let attempt = self.attempts.last().filter(|attempt| attempt.ended_at.is_none())?;
+        matches!(self.state, ShownState::Starting | ShownState::Restarting).then_some(attempt.number)
     }
 
     pub fn ranks(&self) -> impl Iterator<Item = &RankStatus> {

@@ -44,11 +44,7 @@ pub fn shown_state(phase: JobPhase, attempt: u32, nodes: &[NodeStatus]) -> Shown
 
 /// A launcher that did not answer does not count.
 fn all_workers_have_started(attempt: u32, nodes: &[NodeStatus]) -> bool {
-    let has_started = |node: &NodeStatus| {
-        node.attempt == attempt && node.world_size > 0 && node.ranks.iter().all(|rank| rank.pid.is_some())
-    };
-    let mut assigned = nodes.iter().filter(|node| node.assigned_attempt == Some(attempt));
-    nodes.iter().any(has_started) && assigned.all(has_started)
+    nodes.iter().any(|node| node.has_started(attempt)) && !nodes.iter().any(|node| node.is_late_for(attempt))
 }
 
 #[cfg(test)]

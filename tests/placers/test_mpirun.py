@@ -152,7 +152,7 @@ def test_two_jobs_on_one_machine_stay_apart(two_hosts, flavour):
     wait_until(shown, "the first task")
     second = mpi.start(job, flavour, (2,), "--gpu-ids=2,3")
     assert layout(job.workers(2)) == "0:2 0:3"
-    assert shown() == [("running", 2), ("starting", 0)]
+    wait_until(lambda: shown() == [("running", 2), ("starting", 0)], "both jobs")
     job.finish()
     assert (first.exit(), second.exit()) == (0, 0)
     assert layout(job.workers(2)) == "0:0 0:1"

@@ -1,10 +1,12 @@
 """Spares replace nodes that are lost or faulty."""
 
+import functools
 import json
 import signal
 
 import pytest
 from support.driver import change
+from support.sandbox import wait_until
 
 pytestmark = pytest.mark.slow
 both_styles = pytest.mark.parametrize("style", ["c10d", "static"])
@@ -41,9 +43,14 @@ def test_status_notify_and_the_report_show_spares_and_replaced_nodes(job):
     job.begin(2, "--max-restarts=1", spares=2)
     job.kill(1)
     job.wait_for_attempt([0, 2], restarts=1)
-    for number in (0, 2, 3):
+
+    def running_job(number):
         (status,) = json.loads(job.status(number, "--format=json"))["jobs"]
-        assert (status["spares"], status["restarts"], status["state"]) == (["node3"], 1, "running")
+        return status["state"] == "running" and status
+
+    for number in (0, 2, 3):
+        status = wait_until(functools.partial(running_job, number), "the running job")
+        assert (status["spares"], status["restarts"]) == (["node3"], 1)
         assert [rank["host"] for rank in status["ranks"]] == ["node0", "node2"]
     text = job.status(3)
     assert "node2 has taken its place" in text and "spares: node3" in text

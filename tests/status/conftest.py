@@ -41,6 +41,8 @@ class AskedJob(LifecycleJob):
         self.box.write(name, PRELUDE + code + "\n")
         self.launch(*flags, ranks=ranks, command=(name, *arguments), **options)
         self.workers(ranks)
+        # A worker can run before its launcher has its pid.
+        self.status_when(lambda job: job["ranks"])
 
 
 PRELUDE = """import os, pathlib, signal, sys, time

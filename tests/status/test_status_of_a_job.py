@@ -1,8 +1,10 @@
 """What `gpulaunch status` shows about one job."""
 
+import contextlib
 import datetime
 import json
 import re
+import socket
 
 import psutil
 import pytest
@@ -64,7 +66,7 @@ def test_ranks_that_cannot_answer_are_shown_with_the_reason(job):
     job.workers(4)
     job.execute(1, holds_the_gil)
     job.execute(2, "")
-    with stopped(job.status()["ranks"][3]["pid"]):
+    with stopped(job.status_when(lambda job: job["ranks"])["ranks"][3]["pid"]):
         job.rank_states("running", "no-answer", "exited", "stopped")
         assert "(stopped by a signal or a debugger)" in job.text()
     (job.box.path / "fifo").write_text("")
@@ -157,12 +159,13 @@ def test_a_launcher_that_waits_for_the_others_is_starting(two_nodes):
 
 
 def keeper_of(node):
-    def keepers():
-        return [
-            child for child in psutil.Process(node.process.pid).children() if child.name() == "gpu-keeper"
-        ]
+    def find():
+        # Pre-flight's probes are children too, and can end at any time.
+        with contextlib.suppress(psutil.NoSuchProcess):
+            children = psutil.Process(node.process.pid).children()
+            return next((child for child in children if child.name() == "gpu-keeper"), None)
 
-    return wait_until(keepers, "the keeper")[0]
+    return wait_until(find, "the keeper")
 
 
 @pytest.mark.parametrize(("attempt", "state"), [(0, "starting"), (1, "restarting")])
@@ -179,9 +182,9 @@ def test_a_job_is_not_running_before_every_node_has_started_its_workers(two_node
         job.start(*job.static(1), "--max-restarts", 1)
         wait_until((job.box.path / f"up.1.{attempt}").exists, "the other node's worker")
         for node in 0, -1:
-            status = job.status_when(lambda job: job["attempt"] == attempt, node=node)
+            status = job.status_when(lambda job: len(job["attempts"]) == attempt + 1, node=node)
             assert (status["state"], status["ranks"]) == (state, [])
-            assert job.text(node=node).endswith(" The launchers are starting the workers.\n")
+            assert job.text(node=node).endswith(f" on {socket.gethostname()} have not started yet.\n")
     status = job.status_when(lambda job: job["state"] == "running")
     assert [rank["pid"] is not None for rank in status["ranks"]] == [True, True]
 
@@ -193,9 +196,8 @@ def test_a_stopped_launcher_leaves_the_other_ranks_visible(two_nodes, silent):
     job.run_script("wait()")
     pid = job.nodes[silent].process.pid
     with stopped(pid):
-        status = job.status(node=1 - silent)
-        states = [rank["state"] for rank in status["ranks"]]
-        assert (states[silent], states[1 - silent]) == ("node-unreachable", "running")
+        states = ["node-unreachable" if rank == silent else "running" for rank in (0, 1)]
+        status = job.rank_states(*states, node=1 - silent)
         assert status["coordinator_unreachable"] == (silent == 0)
 
         result = job.ask("--format", "json", node=silent)
@@ -264,8 +266,10 @@ def test_a_job_that_waits_for_a_lost_node_is_restarting_and_has_no_old_readings(
     job.launch("--max-restarts", 1)
     job.status_when(lambda job: job["ranks"] and job["ranks"][0]["gpu_reading"])
     job.nodes[1].process.kill()
-    first, _ = job.status_when(lambda job: job["state"] == "restarting")["ranks"]
-    assert (first["state"], first["gpu_reading"]) == ("exited", None)
+    status = job.status_when(
+        lambda job: job["state"] == "restarting" and job["ranks"][0]["state"] == "exited"
+    )
+    assert status["ranks"][0]["gpu_reading"] is None
     text = job.text()
     assert text.startswith("job (pid ") and "[launcher-lost]" in text and "has not started" in text, text
 

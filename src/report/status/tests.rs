@@ -212,3 +212,14 @@ fn a_sample_does_not_use_the_old_reading_of_a_driver_that_hangs() {
     let view = view::JobView::new(&job, Some(Duration::from_secs(1)));
     assert_eq!(Vec::from_iter(view.sample_report().unwrap().gpus.into_keys()), [0]);
 }
+
+#[test]
+fn a_job_that_is_starting_its_workers_names_the_late_host_and_shows_no_ranks() {
+    let mut job = job(24, |number, rank| rank.pid = rank.pid.filter(|_| number / 8 != 1));
+    for node in &mut job.nodes {
+        (node.host, node.assigned_attempt) = (node.ranks[0].snapshot.host.clone(), Some(0));
+    }
+    let attempt = AttemptRecord { hosts: vec!["node1".to_owned()], ..history::tests::record(0, 0) };
+    let text = shown(JobStatus { state: ShownState::Starting, attempts: vec![attempt], ..job }, None);
+    assert!(text.ends_with("note: The workers on node1 have not started yet.\n"), "{text}");
+}

@@ -183,14 +183,22 @@ fn notes(view: &JobView<'_>) -> Vec<String> {
         JobProgress::Waiting => Some("A rank waits, and no collective has completed for a while."),
         JobProgress::Hung => Some("No rank has made progress for `--hang-timeout`. `--stacks` shows more."),
     };
-    let without_workers = match state {
-        _ if view.status.is_starting_workers() => Some("The launchers are starting the workers."),
-        ShownState::Restarting => {
-            Some("The next attempt has not started. If it waits for a node, the job's output names the node.")
-        }
-        _ => None,
+    unanswered
+        .into_iter()
+        .chain(without_progress.map(str::to_owned).or(missing_workers(view.status)))
+        .collect()
+}
+
+fn missing_workers(status: &JobStatus) -> Option<String> {
+    let Some(attempt) = status.starting_attempt() else {
+        let note =
+            "The next attempt has not started. If it waits for a node, the job's output names the node.";
+        return (status.state == ShownState::Restarting).then(|| note.to_owned());
     };
-    unanswered.into_iter().chain(without_progress.or(without_workers).map(str::to_owned)).collect()
+    let late = status.nodes.iter().filter(|node| node.is_late_for(attempt));
+    let hosts: BTreeSet<_> = late.map(|node| &node.host).collect();
+    let place = if hosts.is_empty() { String::new() } else { format!(" on {}", listed(hosts)) };
+    Some(quote(&format!("The workers{place} have not started yet.")))
 }
 
 fn list(views: &[JobView<'_>], options: TextOptions) -> String {

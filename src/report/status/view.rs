@@ -27,7 +27,7 @@ impl<'a> JobView<'a> {
     /// `sampled` is the time of `--sample`.
     pub fn new(status: &'a JobStatus, sampled: Option<Duration>) -> Self {
         // Ranks that are about to start must not be shown as unreachable.
-        let nodes = if status.is_starting_workers() { &[] } else { &status.nodes[..] };
+        let nodes = if status.starting_attempt().is_some() { &[] } else { &status.nodes[..] };
         let nodes: Vec<_> = NodeStatus::of_latest_attempt(nodes).collect();
         let world_size = nodes.iter().map(|node| node.world_size).max().unwrap_or(0);
         let ranks = nodes.iter().flat_map(|node| &node.ranks);
