@@ -5,6 +5,7 @@
 //! The tests read back what `crate::report` writes.
 
 mod collective;
+mod limits;
 mod line;
 mod report;
 mod sections;
@@ -12,5 +13,6 @@ mod sections;
 mod tests;
 mod timeline;
 
+pub use self::limits::MOST_KEPT;
 pub use self::sections::Sections;
-pub use self::timeline::{MOST_KEPT, explains_stop};
+pub use self::timeline::explains_stop;

@@ -375,3 +375,18 @@ fn an_endless_crash_loop_keeps_only_its_latest_attempts() {
     let found = read_once(&(1..=300).map(attempt).collect::<String>());
     assert_eq!((found.jobs[0].earlier.len(), found.jobs[0].last.number), (super::MOST_KEPT, 300));
 }
+
+#[test]
+fn long_lists_of_ranks_shorten_the_history_but_keep_the_ending_of_each_job() {
+    let failure = "gpulaunch: rank 0 exited with code 1\n others: ranks 1-65536 were stopped\n";
+    let restarts = (1..=40).map(|number| format!("gpulaunch: restart {number} of 99\n{failure}"));
+    let job = format!("gpulaunch: 2 workers on CPUs\n{failure}{}", String::from_iter(restarts));
+    let found = read_once(&job.repeat(3));
+    let kept = found.jobs.iter().map(|job| (job.earlier.len(), job.last.number, job.ending));
+    let failed = JobEnding::Failed;
+    assert_eq!(Vec::from_iter(kept), [(0, 40, failed), (0, 40, failed), (32, 40, failed)]);
+    assert_eq!(found.failure().unwrap().others.stopped.len(), 65_536);
+
+    let found = read_once(&format!("gpulaunch: 2 workers on CPUs\n{failure}").repeat(40));
+    assert_eq!(found.jobs.len(), 33);
+}

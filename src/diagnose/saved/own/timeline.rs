@@ -1,5 +1,6 @@
 //! Builds the jobs of a log, and their attempts, from gpulaunch's messages.
 
+use super::limits::{MOST_KEPT, keep_attempt, keep_job};
 use super::line::{Occasion, OwnLine};
 use super::report::{self, Rows};
 use crate::cluster::LAUNCHER_LOST;
@@ -11,8 +12,6 @@ use crate::model::logged_job::{FailureBasis, JobEnding, LoggedAttempt, LoggedJob
 use crate::report::file::UNWRITABLE;
 use crate::report::history::stopped_by;
 
-/// Only the latest jobs of a log are kept, and the latest attempts of each.
-pub const MOST_KEPT: usize = 100;
 /// Of the further errors of a job, and of the groups of ranks in a stall.
 const MOST_NOTES: usize = 6;
 
@@ -184,7 +183,7 @@ impl Timeline {
             job.last.failure.take_if(was_survived);
         }
         if state.has_started || job.last.failure.is_some() {
-            push_bounded(&mut self.earlier, concluded(job));
+            keep_job(&mut self.earlier, concluded(job));
         }
     }
 
@@ -205,7 +204,7 @@ impl Timeline {
             (ended.failure, ended.stop_signal, ended.basis) = (None, None, FailureBasis::Summary);
         }
         if self.state.has_started || ended.failure.is_some() {
-            push_bounded(&mut self.job.earlier, ended);
+            keep_attempt(&mut self.job.earlier, ended);
         }
         self.job.ending = JobEnding::Unknown;
         self.state.restarts = restarts.unwrap_or(self.state.restarts);
@@ -295,7 +294,7 @@ impl LoggedJob {
         if other.number > self.last.number {
             let ended = std::mem::replace(&mut self.last, other);
             if ended.failure.is_some() || ended.started_at.is_some() {
-                push_bounded(&mut self.earlier, ended);
+                keep_attempt(&mut self.earlier, ended);
             }
             return;
         }
@@ -315,13 +314,6 @@ impl LoggedJob {
             (known.failure, known.failure_log, known.basis) = (other.failure, other.failure_log, other.basis);
         }
     }
-}
-
-fn push_bounded<T>(list: &mut Vec<T>, item: T) {
-    if list.len() == MOST_KEPT {
-        list.remove(0);
-    }
-    list.push(item);
 }
 
 fn concluded(mut job: LoggedJob) -> LoggedJob {
