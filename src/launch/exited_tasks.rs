@@ -60,6 +60,7 @@ fn run(plan: &RendezvousPlan, request: &Request, reporter: &Reporter, history: &
                     "the first task of `srun` has exited, so there is no rendezvous: ending the step";
                 reporter
                     .findings([&Finding { node: Some(host.clone()), ..TASK_EXITED.error(message, HINT) }]);
+                scheduler.wait_for_output();
                 scheduler.end_launchers(&request.environment);
                 return None;
             }

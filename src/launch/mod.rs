@@ -30,6 +30,7 @@ use crate::model::exit;
 use crate::model::finding::{self, Finding, Topic};
 use crate::placer::{self, Dispatch, Role, Scheduler, StepEvent};
 use crate::report::{Record, Reporter};
+use crate::sys::signals;
 use crate::{accelerate, deepspeed, facts, supervise};
 
 pub fn run(job: JobArguments, environment: Environment) -> u8 {
@@ -82,6 +83,11 @@ pub fn run(job: JobArguments, environment: Environment) -> u8 {
     let exit_code = life_cycle::run(preflight, findings, placer.scheduler(), &records);
     if let Some(scheduler) = placer.scheduler().filter(|_| assignment.role.is_known_to_lead()) {
         scheduler.send_exit_code(exit_code);
+    }
+    if let Some((scheduler, _)) = step {
+        // The job has ended, so a signal must not replace its exit code.
+        signals::defer_between_listeners(true);
+        scheduler.wait_for_output();
     }
     exit_code
 }

@@ -54,6 +54,10 @@ pub trait Scheduler {
     /// about all others, and they learn only about the first. This takes seconds.
     fn exited_launchers(&self, plan: &RendezvousPlan, environment: &Environment) -> Vec<(u32, String)>;
 
+    /// Gives this launcher's latest output a short, fixed time to reach the job's log. Once any task was killed
+    /// by a signal, `srun` drops the output that has not arrived when the last task exits.
+    fn wait_for_output(&self);
+
     /// Sends SIGTERM to all launchers of the job, including this one.
     fn end_launchers(&self, environment: &Environment);
 

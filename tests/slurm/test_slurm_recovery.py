@@ -32,6 +32,8 @@ def assert_finished_on(job, box, expected):
     assert (report(box)["exit_code"], len(report(box)["attempts"])) == (0, 2)
     assert job.events() == [("restart", None), ("finished", 0)]
     assert "slurm-no-kill-missing" not in job.log
+    # The last lines, which `srun` can drop if the launcher exits at once.
+    assert "the job finished" in job.log and "  attempt 1, " in job.log, job.log
 
 
 @EVERY_SHAPE

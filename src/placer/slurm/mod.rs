@@ -106,6 +106,10 @@ impl Scheduler for SlurmJob {
         self.step().map(|step| commands::tasks::exited(self, step, plan, environment)).unwrap_or_default()
     }
 
+    fn wait_for_output(&self) {
+        commands::tasks::wait_for_output();
+    }
+
     fn end_launchers(&self, environment: &Environment) {
         self.step().inspect(|step| commands::tasks::end_step(self, step, environment));
     }

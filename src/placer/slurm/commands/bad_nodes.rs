@@ -1,10 +1,9 @@
 //! Excludes the nodes that were faulty or lost from the next run of the job.
 
 use std::collections::BTreeSet;
-use std::thread;
-use std::time::Duration;
 
 use super::control::{self, ControlRecord};
+use super::tasks;
 use crate::model::environment::Environment;
 use crate::model::finding::{Finding, codes};
 use crate::placer::interface::Requeue;
@@ -19,9 +18,6 @@ codes! {
     /// With `--requeue-bad-nodes N`, a batch job is requeued without those nodes, at most N times.
     BAD_NODE = "slurm-bad-node", Cluster, Node;
 }
-
-/// A requeue also ends `srun`, and output that has not yet reached the job's log would be lost.
-const OUTPUT_DELAY: Duration = Duration::from_millis(300);
 
 pub fn after_node_fault(
     request: &Request,
@@ -76,7 +72,8 @@ fn advise(
 }
 
 pub fn requeue(Requeue { job_id, exclude }: Requeue, environment: &Environment) -> Result<(), Finding> {
-    thread::sleep(OUTPUT_DELAY);
+    // A requeue also ends `srun`.
+    tasks::wait_for_output();
     // Only a pending job can be updated. One process runs both commands, so that they finish before SLURM
     // kills this job.
     let commands = format!("requeue {job_id}\nupdate JobId={job_id} ExcNodeList={exclude}\n");

@@ -1,10 +1,12 @@
-//! Finds the tasks of our own step that have exited.
+//! Our own step: finds its tasks that have exited, and ends it.
 //!
 //! SLURM reports the end of a task only to `srun`, and to `scontrol listpids` on the task's node. So that
 //! command is run on the nodes, in a short step beside ours.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::iter;
+use std::thread;
+use std::time::Duration;
 
 use super::control;
 use super::srun::SIDE_STEP_OPTIONS;
@@ -84,6 +86,11 @@ fn missing_from(running: &RunningTasks<'_>, step: &SlurmStep, ranked_by_node: bo
         return Vec::new();
     }
     exited.zip(unlisted).map(|((_, host), rank)| (rank, host)).collect()
+}
+
+/// SLURM does not tell when `srun` has received a task's output. TCP can hold it back for 200 ms.
+pub fn wait_for_output() {
+    thread::sleep(Duration::from_millis(300));
 }
 
 /// Sends SIGTERM to all tasks of the step.
