@@ -9,6 +9,7 @@ use crate::model::history::{JobHistory, Timestamp};
 use crate::placer::Scheduler;
 use crate::report::{self, Record, Reporter};
 use crate::request::{Format, Mode, Request};
+use crate::sys::signals;
 
 /// Refuses a job that has not reached its rendezvous.
 pub fn refuse(records: &JobRecords<'_>, findings: &[Finding], notifies: bool) -> u8 {
@@ -52,10 +53,12 @@ pub fn end(
         records.write_report(record, state.run());
     }
     records.notify_end(record, state.run(), state.notifies);
-    if let Some((scheduler, requeue)) = scheduler.zip(requeue.flatten())
-        && let Err(warning) = scheduler.requeue(requeue, &request.environment)
-    {
-        reporter.warn(warning);
+    if let Some((scheduler, requeue)) = scheduler.zip(requeue.flatten()) {
+        // The requeue itself causes a SIGTERM.
+        signals::end_on_no_signal();
+        if let Err(warning) = scheduler.requeue(requeue, &request.environment) {
+            reporter.warn(warning);
+        }
     }
     record.exit_code
 }

@@ -85,8 +85,7 @@ pub fn run(job: JobArguments, environment: Environment) -> u8 {
         scheduler.send_exit_code(exit_code);
     }
     if let Some((scheduler, _)) = step {
-        // The job has ended, so a signal must not replace its exit code.
-        signals::defer_between_listeners(true);
+        signals::end_on_no_signal();
         scheduler.wait_for_output();
     }
     exit_code

@@ -64,7 +64,7 @@ pub trait Scheduler {
     /// How to avoid these nodes, and the requeue to request after all output has been printed.
     fn advise_on_bad_nodes(&self, request: &Request, nodes: &[String]) -> (Finding, Option<Requeue>);
 
-    /// The scheduler ends the job, and this process with it, right after this call.
+    /// The scheduler ends the job, and can kill this process before the call returns.
     fn requeue(&self, requeue: Requeue, environment: &Environment) -> Result<(), Finding>;
 }
 

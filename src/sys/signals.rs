@@ -119,6 +119,11 @@ pub fn defer_between_listeners(is_on: bool) {
     DEFERRING.store(is_on, SeqCst);
 }
 
+/// For the last steps after the job's end, so that no signal replaces its exit code. Each of them needs a deadline.
+pub fn end_on_no_signal() {
+    ENDS.store(0, SeqCst);
+}
+
 fn exit_at_once(exit_code: u8) -> ! {
     // SAFETY: `_exit` has no preconditions.
     unsafe { libc::_exit(exit_code.into()) }

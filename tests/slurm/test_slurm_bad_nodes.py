@@ -8,6 +8,18 @@ from support.slurm import EITHER_TRACKING, ON_THE_CLUSTER, assert_one_job, layou
 pytestmark = ON_THE_CLUSTER
 
 BROKEN = {"init": 802}
+REQUEUE = "gpulaunch --requeue-bad-nodes 1 worker.py"
+
+
+def before_scontrol(box, request, shell_line):
+    """Writes a `bin/scontrol` that runs this line before such a request, in its arguments or on stdin."""
+    script = f"""
+        #!/bin/bash
+        (($#)) || {{ xargs -L1 "$0"; exit; }}
+        [[ $1 == {request} ]] && {{ {shell_line}; }}
+        exec /usr/bin/scontrol "$@"
+        """
+    box.write("bin/scontrol", script, executable=True)
 
 
 @pytest.mark.parametrize("options", ["-N2", "-w node2"])
@@ -74,6 +86,41 @@ def test_requeueing_stops_at_the_limit(slurm, box):
     assert job.wait() == 69
     assert job.show("Restarts") == "2"
     assert "`--exclude=node1,node2,node3`" in job.log
+
+
+@EITHER_TRACKING
+@pytest.mark.parametrize("line", [REQUEUE, f"exec {REQUEUE}", f"srun bash -c '{REQUEUE}; exit'"])
+def test_the_node_is_excluded_even_if_the_requeue_kills_the_launcher_first(slurm, box, line):
+    box.env.update(standin(gpus=4, on={"node1": BROKEN}))
+    before_scontrol(box, "update", "sleep 0.3")
+    job = slurm.batch("--gres=gpu:1", f"PATH=$PWD/bin:$PATH\n{line}")
+    job.wait_for_requeue(1)
+    assert job.show("ExcNodeList") == "node1", job.log
+    assert "warning" not in job.log
+
+
+def test_a_job_is_requeued_even_if_it_cannot_start_a_step(slurm, box):
+    box.env.update(standin(gpus=4, on={"node1": BROKEN}))
+    box.write("bin/srun", "#!/bin/sh\necho step limit reached >&2; exit 1", executable=True)
+    job = slurm.batch("--gres=gpu:1", f"PATH=$PWD/bin:$PATH exec {REQUEUE}")
+    job.wait_for_requeue(1)
+    assert job.show("ExcNodeList") == "node1", job.log
+    assert "warning" not in job.log
+
+
+def test_a_refused_exclusion_is_reported(slurm, box):
+    box.env.update(standin(gpus=4, on={"node1": BROKEN}))
+    before_scontrol(box, "update", "exit 1")
+    job = slurm.batch("--gres=gpu:1", f"PATH=$PWD/bin:$PATH exec {REQUEUE}")
+    job.wait_for_requeue(1)
+    assert f"run `scontrol update JobId={job.id} ExcNodeList=node1`" in job.log
+
+
+def test_a_refused_requeue_is_reported(slurm, box):
+    box.env.update(standin(gpus=4, on={"node1": BROKEN}))
+    before_scontrol(box, "requeue", "echo not allowed here >&2; exit 1")
+    job = slurm.finished("--gres=gpu:1", f"PATH=$PWD/bin:$PATH {REQUEUE}", code=69)
+    assert "not allowed here" in job.log and "submit again with `--exclude=node1`" in job.log
 
 
 def test_a_task_of_an_array_is_requeued_without_the_others(slurm, box):

@@ -65,11 +65,14 @@ class Job:
         events = json.loads("[" + text.replace("}\n{", "},{") + "]")
         return [(event["event"], event["exit_code"]) for event in events]
 
-    def start_again(self, restarts):
-        """Waits for the requeue, and skips the two minutes for which SLURM then holds the job."""
+    def wait_for_requeue(self, restarts):
         poll_until(
             lambda: (self.show("Restarts"), self.show("JobState")) == (str(restarts), "PENDING"), "a requeue"
         )
+
+    def start_again(self, restarts):
+        """Waits for the requeue, and skips the two minutes for which SLURM then holds the job."""
+        self.wait_for_requeue(restarts)
         # Nodes refuse a job that starts in the same second in which they ended it.
         self.cluster.run(f"scontrol update JobId={self.id} StartTime=now+3")
 

@@ -119,6 +119,6 @@ impl Scheduler for SlurmJob {
     }
 
     fn requeue(&self, requeue: Requeue, environment: &Environment) -> Result<(), Finding> {
-        commands::requeue(requeue, environment)
+        commands::requeue(self, requeue, environment)
     }
 }

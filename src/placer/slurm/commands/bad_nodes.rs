@@ -1,10 +1,8 @@
-//! Excludes the nodes that were faulty or lost from the next run of the job.
+//! Decides how the next run of the job avoids the nodes that were faulty or lost.
 
 use std::collections::BTreeSet;
 
 use super::control::{self, ControlRecord};
-use super::tasks;
-use crate::model::environment::Environment;
 use crate::model::finding::{Finding, codes};
 use crate::placer::interface::Requeue;
 use crate::placer::slurm::job::SlurmJob;
@@ -16,7 +14,7 @@ codes! {
     /// The job is not the cause. Submit again with the `--exclude=` that is shown, which keeps the nodes that the
     /// job already excluded, and tell the cluster's administrators.
     /// With `--requeue-bad-nodes N`, a batch job is requeued without those nodes, at most N times.
-    BAD_NODE = "slurm-bad-node", Cluster, Node;
+    pub(super) BAD_NODE = "slurm-bad-node", Cluster, Node;
 }
 
 pub fn after_node_fault(
@@ -69,18 +67,6 @@ fn advise(
         }
     };
     (BAD_NODE.note(format!("{summary}; the job is not requeued: {obstacle}"), hint), None)
-}
-
-pub fn requeue(Requeue { job_id, exclude }: Requeue, environment: &Environment) -> Result<(), Finding> {
-    // A requeue also ends `srun`.
-    tasks::wait_for_output();
-    // Only a pending job can be updated. One process runs both commands, so that they finish before SLURM
-    // kills this job.
-    let commands = format!("requeue {job_id}\nupdate JobId={job_id} ExcNodeList={exclude}\n");
-    control::run("scontrol", &[], &commands, environment).map(drop).map_err(|reason| {
-        let message = format!("job {job_id} was not requeued without its bad nodes: {reason}");
-        BAD_NODE.warning(message, format!("submit again with `--exclude={exclude}`"))
-    })
 }
 
 #[cfg(test)]

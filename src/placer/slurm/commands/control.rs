@@ -1,7 +1,6 @@
 //! Runs SLURM's commands, and parses the output of `scontrol` for jobs, steps and nodes.
 
-use std::io::{self, Write};
-use std::process::{Command, Stdio};
+use std::process::Command;
 use std::time::Duration;
 
 use crate::model::environment::Environment;
@@ -65,15 +64,9 @@ fn acts_as_option(variable: &str) -> bool {
 }
 
 /// Runs a command and waits for it. The error text is written to follow a colon in a message.
-pub fn run(name: &str, arguments: &[&str], input: &str, environment: &Environment) -> Result<String, String> {
-    let attempt = || -> io::Result<_> {
-        let mut command = command(name, environment);
-        command.args(arguments).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        let mut child = command.spawn()?;
-        child.stdin.take().map(|mut stdin| stdin.write_all(input.as_bytes())).transpose()?;
-        child.wait_with_output()
-    };
-    let output = attempt().map_err(|error| format!("cannot run `{name}`: {error}"))?;
+pub fn run(name: &str, arguments: &[&str], environment: &Environment) -> Result<String, String> {
+    let output = command(name, environment).args(arguments).output();
+    let output = output.map_err(|error| format!("cannot run `{name}`: {error}"))?;
     if output.status.success() {
         return Ok(String::from_utf8_lossy(&output.stdout).into_owned());
     }
@@ -87,7 +80,7 @@ pub struct ControlRecord(pub String);
 
 /// `scontrol show KIND NAME`
 pub fn show(kind: &str, name: &str, environment: &Environment) -> Result<Vec<ControlRecord>, String> {
-    let text = run("scontrol", &["--oneliner", "--details", "show", kind, name], "", environment)?;
+    let text = run("scontrol", &["--oneliner", "--details", "show", kind, name], environment)?;
     Ok(text.lines().map(|line| ControlRecord(line.to_owned())).collect())
 }
 
@@ -97,17 +90,21 @@ pub fn job(id: &str, environment: &Environment) -> Result<ControlRecord, String>
     found.ok_or_else(|| format!("`scontrol` does not know job {id}"))
 }
 
+pub fn is_running(id: &str, environment: &Environment) -> Result<bool, String> {
+    job(id, environment).map(|job| job.get("JobState") == Some("RUNNING"))
+}
+
 /// `None` if the job has no batch script.
 pub fn batch_script(id: &str, environment: &Environment) -> Result<Option<String>, String> {
     if job(id, environment)?.get("BatchFlag") == Some("0") {
         return Ok(None);
     }
-    run("scontrol", &["write", "batch_script", id, "-"], "", environment).map(Some)
+    run("scontrol", &["write", "batch_script", id, "-"], environment).map(Some)
 }
 
 /// The time between SIGTERM and SIGKILL, when SLURM ends a job.
 pub fn kill_wait(environment: &Environment) -> Option<Duration> {
-    let config = run("scontrol", &["show", "config"], "", environment).ok()?;
+    let config = run("scontrol", &["show", "config"], environment).ok()?;
     let value = config.lines().find_map(|line| line.strip_prefix("KillWait"))?;
     value.split_whitespace().find_map(|word| word.parse().ok()).map(Duration::from_secs)
 }

@@ -5,11 +5,9 @@ use std::process::Command;
 use nix::unistd::geteuid;
 
 use super::control::{self, ControlRecord};
-use super::srun::SIDE_STEP_OPTIONS;
+use super::srun::side_step_on;
 use crate::model::environment::Environment;
 use crate::text::printable;
-
-const OPTIONS: [&str; 3] = ["--nodes=1", "--ntasks=1", "--quiet"];
 
 /// A running job of this user.
 #[derive(Debug, PartialEq, Eq)]
@@ -40,8 +38,7 @@ impl RunningSlurmJob {
     /// An `srun` that lacks only the command to run on this node.
     pub fn srun(&self, node: &str, step_name: &str, environment: &Environment) -> Command {
         let mut srun = control::command("srun", environment);
-        srun.args([format!("--jobid={}", self.id), format!("--nodelist={node}")]);
-        srun.arg(format!("--job-name={step_name}")).args(SIDE_STEP_OPTIONS).args(OPTIONS);
+        srun.args(side_step_on(node, &self.id, step_name));
         srun
     }
 }

@@ -152,7 +152,7 @@ impl RunningStep<'_> {
             }
             for (_, code) in kill_deadlines.extract_if(.., |(deadline, _)| Instant::now() >= *deadline) {
                 // If the signal did not come from SLURM's end of the job, no SIGKILL follows.
-                if is_running(self.slurm, self.request) == Ok(false) {
+                if control::is_running(&self.slurm.job_id, &self.request.environment) == Ok(false) {
                     self.report_end(code, notify);
                 }
             }
@@ -200,10 +200,6 @@ fn wake_after(delay: Duration) -> Instant {
     time
 }
 
-fn is_running(slurm: &SlurmJob, request: &Request) -> Result<bool, String> {
-    control::job(&slurm.job_id, &request.environment).map(|job| job.get("JobState") == Some("RUNNING"))
-}
-
 fn forward(
     signal: Signal,
     srun: Pid,
@@ -213,14 +209,13 @@ fn forward(
 ) -> Result<(), String> {
     let environment = &request.environment;
     // While SLURM is ending a job, it signals the steps itself and rejects further requests for them.
-    let is_running = || is_running(slurm, request);
+    let is_running = || control::is_running(&slurm.job_id, environment);
     let steps = control::show("step", &slurm.job_id, environment)?;
     // A step that waits for resources is listed too, but it cannot receive a signal.
     let mut started = steps.iter().filter(|step| step.get("State") != Some("PENDING"));
     let sent = match started.find(|step| was_started_by(step, srun)).and_then(|step| step.get("StepId")) {
         Some(step) => {
-            control::run("scancel", &[&format!("--signal={}", signal as i32), step], "", environment)
-                .map(drop)
+            control::run("scancel", &[&format!("--signal={}", signal as i32), step], environment).map(drop)
         }
         None if FORWARDED.contains(&signal) => Err("the step has not started".to_owned()),
         // There are no workers yet, so cancelling the step loses no work.

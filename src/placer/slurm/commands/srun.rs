@@ -23,6 +23,14 @@ pub const SIDE_STEP_OPTIONS: [&str; 7] = [
     "--immediate=10",
 ];
 
+/// The options for such a step with one task on this node.
+pub fn side_step_on(node: &str, job_id: &str, step_name: &str) -> Vec<String> {
+    let named =
+        [format!("--jobid={job_id}"), format!("--nodelist={node}"), format!("--job-name={step_name}")];
+    let fixed = SIDE_STEP_OPTIONS.into_iter().chain(["--nodes=1", "--ntasks=1", "--quiet"]);
+    named.into_iter().chain(fixed.map(String::from)).collect()
+}
+
 codes! {
     /// The shell of `srun --pty` holds the job's GPUs, and a step can share them only by asking for the
     /// same number on every node. Use `salloc` or `sbatch` for an allocation whose nodes differ in size.

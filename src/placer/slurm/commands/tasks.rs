@@ -48,7 +48,7 @@ pub fn exited(
         .chain(OPTIONS)
         .chain(["/bin/sh", "-c", &script])
         .collect();
-    let listing = control::run("srun", &arguments, "", environment);
+    let listing = control::run("srun", &arguments, environment);
     tracing::debug!(?listing, "asked for the running tasks");
     missing_from(&running(&listing.unwrap_or_default()), step, !plan.expected_hosts.is_empty())
 }
@@ -96,7 +96,7 @@ pub fn wait_for_output() {
 /// Sends SIGTERM to all tasks of the step.
 pub fn end_step(slurm: &SlurmJob, step: &SlurmStep, environment: &Environment) {
     let name = format!("{}.{}", slurm.job_id, step.id);
-    let result = control::run("scancel", &["--signal=TERM", &name], "", environment);
+    let result = control::run("scancel", &["--signal=TERM", &name], environment);
     tracing::debug!(?result, "asked to end the step");
 }
 
