@@ -1,5 +1,8 @@
 //! The end of a launch or a check: the result, the report, and what the scheduler is asked to do.
 
+use std::thread;
+use std::time::Duration;
+
 use super::preflight::Preflight;
 use super::records::JobRecords;
 use super::state::JobState;
@@ -10,6 +13,9 @@ use crate::placer::Scheduler;
 use crate::report::{self, Record, Reporter};
 use crate::request::{Format, Mode, Request};
 use crate::sys::signals;
+
+/// With `srun --kill-on-bad-exit`, the exit of one launcher can kill the launcher that is about to requeue the job.
+const TIME_FOR_REQUEUE: Duration = Duration::from_millis(1500);
 
 /// Refuses a job that has not reached its rendezvous.
 pub fn refuse(records: &JobRecords<'_>, findings: &[Finding], notifies: bool) -> u8 {
@@ -35,10 +41,12 @@ pub fn end(
 ) -> u8 {
     let JobRecords { request, reporter, .. } = *records;
     let bad_nodes = state.bad_nodes(exit_code, preflight.facts.node_name());
-    let scheduler =
-        scheduler.filter(|_| state.prints && state.duties.handles_bad_nodes && !bad_nodes.is_empty());
-    let (advice, requeue) =
-        scheduler.map(|scheduler| scheduler.advise_on_bad_nodes(request, &bad_nodes)).unzip();
+    let scheduler = scheduler.filter(|_| !bad_nodes.is_empty());
+    let handles_bad_nodes = state.prints && state.duties.handles_bad_nodes;
+    let (advice, requeue) = scheduler
+        .filter(|_| handles_bad_nodes)
+        .map(|scheduler| scheduler.advise_on_bad_nodes(request, &bad_nodes))
+        .unzip();
 
     let findings = &[&state.findings, advice.as_slice()].concat();
     let mut record = Record { exit_code, findings, ..state.record(preflight) };
@@ -59,6 +67,9 @@ pub fn end(
         if let Err(warning) = scheduler.requeue(requeue, &request.environment) {
             reporter.warn(warning);
         }
+    } else if scheduler.is_some() && !handles_bad_nodes && request.rendezvous.requeue_bad_nodes > 0 {
+        signals::end_on_no_signal();
+        thread::sleep(TIME_FOR_REQUEUE);
     }
     record.exit_code
 }

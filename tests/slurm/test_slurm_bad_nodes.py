@@ -99,6 +99,14 @@ def test_the_node_is_excluded_even_if_the_requeue_kills_the_launcher_first(slurm
     assert "warning" not in job.log
 
 
+@EITHER_TRACKING
+def test_a_job_is_requeued_even_if_srun_kills_on_a_bad_exit(slurm, box):
+    box.env.update(standin(gpus=4, on={"node2": BROKEN}))
+    job = slurm.batch("-N2 --gres=gpu:1", f"srun --kill-on-bad-exit bash -c '{REQUEUE}; exit'")
+    job.wait_for_requeue(1)
+    assert job.show("ExcNodeList") == "node2", job.log
+
+
 def test_a_job_is_requeued_even_if_it_cannot_start_a_step(slurm, box):
     box.env.update(standin(gpus=4, on={"node1": BROKEN}))
     box.write("bin/srun", "#!/bin/sh\necho step limit reached >&2; exit 1", executable=True)
