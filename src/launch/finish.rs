@@ -60,16 +60,20 @@ pub fn end(
         }
         records.write_report(record, state.run());
     }
+    let requeue = scheduler.zip(requeue.flatten());
+    let waits_for_requeue =
+        scheduler.is_some() && !handles_bad_nodes && request.rendezvous.requeue_bad_nodes > 0;
+    if requeue.is_some() || waits_for_requeue {
+        // The requeue causes a SIGTERM, and so can the exit of another launcher.
+        signals::ignore_ending_signals();
+    }
     records.notify_end(record, state.run(), state.notifies);
-    if let Some((scheduler, requeue)) = scheduler.zip(requeue.flatten()) {
-        // The requeue itself causes a SIGTERM.
-        signals::end_on_no_signal();
-        if let Err(warning) = scheduler.requeue(requeue, &request.environment) {
-            reporter.warn(warning);
-        }
-    } else if scheduler.is_some() && !handles_bad_nodes && request.rendezvous.requeue_bad_nodes > 0 {
-        signals::end_on_no_signal();
+    if waits_for_requeue {
         thread::sleep(TIME_FOR_REQUEUE);
+    } else if let Some((scheduler, requeue)) = requeue
+        && let Err(warning) = scheduler.requeue(requeue, &request.environment)
+    {
+        reporter.warn(warning);
     }
     record.exit_code
 }

@@ -85,7 +85,7 @@ pub fn run(job: JobArguments, environment: Environment) -> u8 {
         scheduler.send_exit_code(exit_code);
     }
     if let Some((scheduler, _)) = step {
-        signals::end_on_no_signal();
+        signals::ignore_ending_signals();
         scheduler.wait_for_output();
     }
     exit_code

@@ -119,8 +119,9 @@ pub fn defer_between_listeners(is_on: bool) {
     DEFERRING.store(is_on, SeqCst);
 }
 
-/// For the last steps after the job's end, so that no signal replaces its exit code. Each of them needs a deadline.
-pub fn end_on_no_signal() {
+/// For the last seconds of a launcher under a scheduler, which follows its SIGTERM with SIGKILL. A signal must not
+/// interrupt them, or replace the job's exit code.
+pub fn ignore_ending_signals() {
     ENDS.store(0, SeqCst);
 }
 

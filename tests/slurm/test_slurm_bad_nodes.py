@@ -100,11 +100,23 @@ def test_the_node_is_excluded_even_if_the_requeue_kills_the_launcher_first(slurm
 
 
 @EITHER_TRACKING
-def test_a_job_is_requeued_even_if_srun_kills_on_a_bad_exit(slurm, box):
+@pytest.mark.parametrize(
+    "task", [f"bash -c '{REQUEUE}; exit'", REQUEUE.replace("--", "--notify 'sleep 2.5' --")]
+)
+def test_a_job_is_requeued_even_if_srun_kills_on_a_bad_exit(slurm, box, task):
     box.env.update(standin(gpus=4, on={"node2": BROKEN}))
-    job = slurm.batch("-N2 --gres=gpu:1", f"srun --kill-on-bad-exit bash -c '{REQUEUE}; exit'")
+    job = slurm.batch("-N2 --gres=gpu:1", f"srun --kill-on-bad-exit {task}")
     job.wait_for_requeue(1)
     assert job.show("ExcNodeList") == "node2", job.log
+
+
+def test_a_job_that_is_cancelled_just_before_the_requeue_does_not_come_back(slurm, box):
+    box.env.update(standin(gpus=4, on={"node1": BROKEN}))
+    before_scontrol(box, "requeue", "scancel $SLURM_JOB_ID")
+    job = slurm.batch("--gres=gpu:1", f"PATH=$PWD/bin:$PATH exec {REQUEUE}")
+    poll_until(lambda: "was not requeued: it was already ending" in job.log, "the warning")
+    job.wait()
+    assert (job.show("JobState"), job.show("Restarts")) == ("CANCELLED", "0")
 
 
 def test_a_job_is_requeued_even_if_it_cannot_start_a_step(slurm, box):
