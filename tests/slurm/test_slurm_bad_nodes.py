@@ -99,6 +99,15 @@ def test_the_node_is_excluded_even_if_the_requeue_kills_the_launcher_first(slurm
     assert "warning" not in job.log
 
 
+@pytest.mark.parametrize("tracking", ["cgroup"])
+def test_an_exclusion_without_a_reply_is_sent_again(slurm, box):
+    box.env.update(standin(gpus=4, on={"node1": BROKEN}))
+    before_scontrol(box, "update", f"mkdir {box.path}/first && exec sleep 600")
+    job = slurm.batch("--gres=gpu:1", f"PATH=$PWD/bin:$PATH exec {REQUEUE}")
+    job.wait_for_requeue(1)
+    assert job.show("ExcNodeList") == "node1", job.log
+
+
 @EITHER_TRACKING
 @pytest.mark.parametrize(
     "task", [f"bash -c '{REQUEUE}; exit'", REQUEUE.replace("--", "--notify 'sleep 2.5' --")]

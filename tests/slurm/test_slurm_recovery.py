@@ -7,7 +7,7 @@ import signal
 import pytest
 from support import ROOT
 from support.driver import standin
-from support.slurm import EITHER_TRACKING, ON_THE_CLUSTER, assert_one_job, launcher_of, layout, poll_until
+from support.slurm import EITHER_TRACKING, ON_THE_CLUSTER, assert_one_job, launcher_of, layout
 
 pytestmark = [ON_THE_CLUSTER, pytest.mark.slow]
 
@@ -182,15 +182,6 @@ def test_a_job_is_requeued_without_a_node_that_fails_while_it_runs(slurm, fault)
     if fault == "killed":
         os.kill(launcher_of(job.workers()[1]), signal.SIGKILL)
     assert_runs_again()
-
-
-@pytest.mark.parametrize("tracking", ["cgroup"])
-def test_a_node_that_is_down_is_excluded_even_if_the_requeue_kills_the_launcher(slurm):
-    job = slurm.batch("-N2 --gres=gpu:1 --no-kill", "gpulaunch --requeue-bad-nodes 1 worker.py restart")
-    job.wait_for(2)
-    with slurm.node_down(job.workers()[1]):
-        job.wait_for_requeue(1)
-        poll_until(lambda: job.show("ExcNodeList") == "node2", "the exclusion")
 
 
 def exits_early(task, options=""):

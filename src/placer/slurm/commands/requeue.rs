@@ -14,16 +14,16 @@ use crate::placer::slurm::job::SlurmJob;
 
 /// `Incomplete` leaves a job alone that the user has just cancelled.
 ///
-/// The script gives each update time to be sent, but does not wait for its reply. If a cluster without accounting
-/// has lost a node of the job, the controller accepts an update only after the job has ended, and it keeps the
-/// request for only 5 s. So the update is sent again just before the step ends.
+/// The wait for the update's reply is limited. If a cluster without accounting has lost a node of the job, the
+/// controller accepts an update only after the job has ended, and it keeps a request for 5 s. A step can take 4 s
+/// to end after its task, so the last request is sent just before the exit.
 const SCRIPT: &str = r#"
 trap '' TERM
 scontrol requeue Incomplete "$1" || exit
-for seconds in 1.5 0.5; do
-    scontrol update JobId="$1" ExcNodeList="$2" >/dev/null 2>&1 &
-    sleep $seconds
+for seconds in 1.5 1 0.3; do
+    timeout -s KILL $seconds scontrol update JobId="$1" ExcNodeList="$2" && break
 done
+exit 0
 "#;
 
 pub fn requeue(slurm: &SlurmJob, requeue: Requeue, environment: &Environment) -> Result<(), Finding> {
@@ -41,7 +41,9 @@ pub fn requeue(slurm: &SlurmJob, requeue: Requeue, environment: &Environment) ->
     if control::is_running(&slurm.job_id, environment) != Ok(false) {
         control::run("/bin/sh", &script, environment).map_err(|reason| not_requeued(&requeue, &reason))?;
     }
-    confirm(&requeue, slurm.restarts, &control::job(&slurm.job_id, environment).unwrap_or_default())
+    // SLURM's SIGTERM can end the first query.
+    let query = || control::job(&slurm.job_id, environment);
+    confirm(&requeue, slurm.restarts, &query().or_else(|_| query()).unwrap_or_default())
 }
 
 fn confirm(requeue: &Requeue, restarts_before: u32, job: &ControlRecord) -> Result<(), Finding> {
