@@ -12,10 +12,9 @@ REQUEUE = "gpulaunch --requeue-bad-nodes 1 worker.py"
 
 
 def before_scontrol(box, request, shell_line):
-    """Writes a `bin/scontrol` that runs this line before such a request, in its arguments or on stdin."""
+    """Writes a `bin/scontrol` that runs this line before each such request."""
     script = f"""
         #!/bin/bash
-        (($#)) || {{ xargs -L1 "$0"; exit; }}
         [[ $1 == {request} ]] && {{ {shell_line}; }}
         exec /usr/bin/scontrol "$@"
         """
